@@ -1,0 +1,129 @@
+"""Questions about a whole sweep, answered with NumPy."""
+
+import importlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax import checks
+from gdjax.status import Status
+from gdjax.trees import Array, Tree, is_array, is_key, map_arrays
+
+
+def extra(module: str, name: str) -> Any:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.split(".")[0]
+        raise ImportError(f"This needs {package}, gdjax's [{name}] extra: pip install {package}") from error
+
+
+def is_labels(values: Tree) -> bool:
+    return isinstance(values, list) and all(isinstance(label, str) for label in values)
+
+
+def is_numeric(values: Tree) -> bool:
+    """Whether an axis has one real number for each position."""
+    return is_array(values) and not is_key(values) and values.ndim == 1 and values.dtype.kind in "fiu"
+
+
+def along(values: Tree, at: Any) -> Tree:
+    """An axis's values at a position or a slice."""
+    return values[at] if is_labels(values) else map_arrays(lambda leaf: leaf[at], values)
+
+
+def costs(runs: Any) -> Array:
+    """The losses, signed so that lower is better."""
+    return np.asarray(runs.loss, float) * (-1 if runs.maximized else 1)
+
+
+def rate_axes(runs: Any) -> list[str]:
+    """The axes that hold learning rates, whatever they are called."""
+    return [name for name, role in runs.roles if role == "learning_rate" and name in runs.axes]
+
+
+def repeat_axes(runs: Any) -> list[str]:
+    """The axes that repeat one experiment: starts, PRNG keys, and any that is called a seed."""
+    return [
+        name
+        for name, values in runs.axes.items()
+        if name not in rate_axes(runs)
+        and ((name, "start") in runs.roles or "seed" in name.lower() or any(map(is_key, jax.tree.leaves(values))))
+    ]
+
+
+def across(runs: Any, values: Array, kept: list[str], pooled: list[str]) -> Array:
+    """`values`, which lie on the grid, with the `kept` axes first, the `pooled` ones flat at the end, and the rest flat between."""
+    names = list(runs.axes)
+    order = [names.index(name) for name in [*kept, *(n for n in names if n not in kept + pooled), *pooled]]
+    sizes = dict(zip(names, runs.shape, strict=True))
+    return np.transpose(values, order).reshape(*(sizes[n] for n in kept), -1, int(np.prod([sizes[n] for n in pooled])))
+
+
+def points(runs: Any) -> Array:
+    """Each run's parameters as a row of real numbers."""
+    leaves = [leaf for leaf in jax.tree.leaves(runs.params) if is_array(leaf) and not is_key(leaf)]
+    rows = [np.asarray(leaf).reshape(runs.cause.size, -1) for leaf in leaves if leaf.dtype.kind not in "bu"]
+    return np.hstack(
+        [part for row in rows for part in ([row.real, row.imag] if row.dtype.kind == "c" else [row])], dtype=float
+    )
+
+
+def clusters(runs: Any, tol: float) -> list[Array]:
+    """The converged lanes in groups, best first. Each group is the best lane left, and all within `tol` of it."""
+    tol = float(checks.real("tol", tol))
+    lanes = np.flatnonzero(runs.converged)
+    lanes = lanes[np.argsort(costs(runs).ravel()[lanes], kind="stable")]
+    rows = points(runs)[lanes]
+    # Along any one direction, neighbours are at most tol apart, so only a window of the sorted rows can hold them.
+    direction = np.random.default_rng(0).normal(size=rows.shape[1])
+    heights = rows @ (direction / np.linalg.norm(direction))
+    order = np.argsort(heights)
+    reach = tol + 1e-12 * np.abs(heights).max(initial=0)
+    low, high = (
+        np.searchsorted(heights[order], heights - reach),
+        np.searchsorted(heights[order], heights + reach, "right"),
+    )
+    is_free, groups = np.ones(len(lanes), bool), []
+    for leader in range(len(lanes)):
+        if is_free[leader]:
+            near = order[low[leader] : high[leader]]
+            near = near[is_free[near]]
+            near = np.sort(near[np.linalg.norm(rows[near] - rows[leader], axis=1) <= tol])
+            is_free[near] = False
+            groups.append(lanes[near])
+    return groups
+
+
+def table(runs: Any) -> Any:
+    pandas = extra("pandas", "pandas")
+    names = [status.name for status in Status]
+    results = {name: np.ravel(getattr(runs, name)) for name in ("loss", "grad_norm", "steps", "converged")}
+    results["loss"] = results["loss"].astype(float) if results["loss"].itemsize < 4 else results["loss"]
+    results["status"] = np.array(names, object)[runs.status.ravel()]
+    for name in ("params", "aux"):
+        results |= _columns(name, getattr(runs, name), len(runs.shape))
+    columns = {}
+    for (name, values), at in zip(runs.axes.items(), np.indices(runs.shape).reshape(len(runs.shape), -1), strict=True):
+        name = f"{name}_axis" if name in results else name
+        if is_labels(values):
+            columns[name] = np.array(values, object)[at]
+        else:  # An axis of vectors or models goes by position.
+            columns |= {name: at} | {key: column[at] for key, column in _columns(name, values, 1).items()}
+    return pandas.DataFrame(columns | results)
+
+
+def _columns(name: str, tree: Tree, depth: int, most: int = 8) -> dict[str, Array]:
+    """A column for each number in `tree`, whose first `depth` axes count the rows; none if they are too many."""
+    leaves = [(path, leaf) for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf) and not is_key(leaf)]
+    if sum(np.prod(leaf.shape[depth:]) for _, leaf in leaves) > most:
+        leaves = [(path, leaf) for path, leaf in leaves if name == "aux" and leaf.ndim == depth]
+    return {
+        ".".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path), *map(str, at)]): np.ravel(
+            leaf[..., *at]
+        )
+        for path, leaf in leaves
+        for at in np.ndindex(leaf.shape[depth:])
+    }

@@ -1,0 +1,147 @@
+"""`over` marks an axis; a `Grid` collects the axes of one call."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax.trees import (
+    Array,
+    Leaves,
+    Swept,
+    Tree,
+    as_array,
+    example,
+    is_array,
+    is_key,
+    is_numbers,
+    is_traced,
+    map_arrays,
+    with_arrays,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Over:
+    values: Any
+    name: str | None = None
+
+
+def over(values: Any, name: str | None = None) -> Any:
+    """Mark an axis of a sweep: a list, an array, or a pytree whose leaves have the axis in front.
+
+    Axes form a grid. Axes that are given one `name` move together.
+    """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"over takes all its values first, then a name: write over([{values!r}, {name!r}]).")
+    return Over(list(values) if isinstance(values, range) else values, name)
+
+
+class Grid:
+    """The axes of a call, in the order that they were met. Lanes are numbered in row-major order."""
+
+    def __init__(self, is_sweep: bool) -> None:
+        self.is_sweep = is_sweep
+        self.axes: dict[str, Tree] = {}
+        self.sizes: dict[str, int] = {}
+        self.roles: list[tuple[str, str]] = []
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def position(self, axis: str, lanes: Array) -> Array:
+        stride = math.prod(self.shape[list(self.sizes).index(axis) + 1 :])
+        return lanes // stride % self.sizes[axis]
+
+    def by_lane(self, leaves: Leaves, lanes: Array) -> Leaves:
+        """Each leaf's value in each of `lanes`."""
+
+        def values(leaf: Any) -> Array:
+            xp = jnp if is_traced(getattr(leaf, "values", leaf)) else np
+            if not isinstance(leaf, Swept):
+                return xp.broadcast_to(leaf, (len(lanes), *leaf.shape))
+            return xp.asarray(leaf.values).take(self.position(leaf.axis, lanes), axis=0).astype(example(leaf).dtype)
+
+        return list(map(values, leaves))
+
+    def mark(self, tree: Tree, default: str) -> Tree:
+        """`tree` with each `over` replaced by its values, as `Swept` leaves."""
+        if isinstance(tree, Over):
+            values = _columns(default, tree.values)
+            size = next(len(leaf) for leaf in jax.tree.leaves(values) if is_array(leaf))
+            axis = self.add(tree.name, default, values, size)
+            return map_arrays(lambda leaf: Swept(leaf, axis), values)
+        if not any(isinstance(leaf, Over) for leaf in jax.tree.leaves(tree)):
+            return tree
+        if type(tree) is dict:  # In the order written: JAX would sort the keys.
+            return {key: self.mark(value, f"{default}.{key}".lstrip(".")) for key, value in tree.items()}
+        children, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda child: child is not tree)
+        return treedef.unflatten(
+            self.mark(child, f"{default}.{jax.tree_util.keystr(path, simple=True)}".lstrip("."))
+            for path, child in children
+        )
+
+    def add(self, name: str | None, default: str, values: Tree, size: int) -> str:
+        if not self.is_sweep:
+            raise TypeError(f"{default} is an `over`, but this call makes one run: call gdjax.sweep instead.")
+        if size == 0:
+            raise ValueError(f"The axis for {default} is empty: give `over` at least one value.")
+        if name is None:
+            name = default
+            while name in self.sizes:
+                name += "'"
+        if self.sizes.setdefault(name, size) != size:
+            raise ValueError(
+                f"Axes named {name!r} move together, but have {self.sizes[name]} and {size} values: "
+                "give them one length, or different names to form a grid."
+            )
+        if name not in self.axes:
+            self.axes[name] = values
+            self.roles.append((name, default.split(".")[0]))
+        return name
+
+
+def _columns(name: str, values: Any) -> Tree:
+    """The values of an axis as a tree of arrays with the axis in front."""
+    if isinstance(values, list | tuple) and not values:
+        return np.zeros(0)
+    if type(values) in (list, tuple) and not is_numbers(values):
+        values = _stack_if_rows(name, values)
+    values = map_arrays(lambda a: a.copy() if isinstance(a, np.ndarray) else a, with_arrays(name, values))
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(values) if is_array(leaf)}
+    if not lengths or () in lengths:
+        raise TypeError(f"The axis for {name} needs numbers or arrays with a leading axis, such as over([1.0, 2.0]).")
+    if len(lengths) > 1:
+        found = sorted(length for (length,) in lengths)
+        raise ValueError(f"The leaves of the axis for {name} need one leading length, but have {found}.")
+    return map_arrays(_on_host, values)
+
+
+def _stack_if_rows(name: str, items: Any) -> Tree:
+    """A list may hold one value for each run, or be a pytree whose leaves have the axis in front."""
+    rows = [with_arrays(name, item) for item in items]
+    forms = {(jax.tree.structure(row), tuple(map(np.shape, jax.tree.leaves(row)))) for row in rows}
+    if len(forms) > 1 or not all(is_array(x) or isinstance(x, int | float | complex) for x in jax.tree.leaves(rows)):
+        return items
+    if len({np.shape(leaf)[:1] or object() for leaf in jax.tree.leaves(rows)}) > 1 or not np.ndim(
+        jax.tree.leaves(rows)[0]
+    ):
+        return jax.tree.map(lambda *xs: jnp.stack(xs) if is_key(xs[0]) else as_array(name, list(xs)), *rows)
+    if isinstance(items, tuple):
+        return items
+    raise ValueError(
+        f"The axis for {name} is a list of equally shaped arrays, which is ambiguous. For one run per item, stack "
+        "them, as in over(jnp.stack(items)). For a pytree with the axis in front of each leaf, make it a tuple."
+    )
+
+
+def _on_host(leaf: Array) -> Array:
+    return leaf if is_key(leaf) or isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)

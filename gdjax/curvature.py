@@ -1,0 +1,1 @@
+sharpness = None

@@ -1,0 +1,155 @@
+"""Derivatives of a whole descent: at its solution, or through its steps."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.flatten_util import ravel_pytree
+from jax.interpreters import ad, batching, mlir
+
+from gdjax import kernel, rules
+from gdjax.call import Call
+from gdjax.engine import traced
+from gdjax.history import History
+from gdjax.norms import norm
+from gdjax.optimizers import Optax, SelfTuning
+from gdjax.options import Options
+from gdjax.problem import Problem, State
+from gdjax.report import Report, report
+from gdjax.status import Cause
+from gdjax.stop import LossLevel
+from gdjax.trees import Array, Leaves, Tree
+
+
+def check(options: Options, call: Call) -> None:
+    mode, problem = options.differentiate, call.problems[0]
+    if mode not in (None, "implicit", "unrolled"):
+        raise ValueError(f"differentiate must be 'implicit', 'unrolled' or None, not {mode!r}.")
+    if mode == "implicit":
+        has_target = any(
+            isinstance(r, LossLevel) and r.side == problem.objective.sign for r, _ in rules.parts(problem.rule)
+        )
+        if problem.rule is None or has_target or problem.objective.has_keys:
+            raise ValueError(
+                "differentiate='implicit' holds only at a stationary point, which stop=None, a target loss and "
+                "gdjax.keys cannot show: use stop.grad_norm, or differentiate='unrolled'."
+            )
+    if mode == "unrolled":
+        stepper = problem.stepper
+        if isinstance(stepper, SelfTuning) or (isinstance(stepper, Optax) and stepper.searches):
+            raise ValueError(
+                "differentiate='unrolled' cannot go through a line search: give a learning_rate, "
+                "or use differentiate='implicit'."
+            )
+
+
+def solve(call: Call, mode: str | None) -> tuple[Report, History | None]:
+    """Like `traced.solve`, with the derivatives that `mode` asks for."""
+    if mode is None:
+        return jax.tree.map(_forward_only, traced.solve(call))
+    problem = call.problems[0]
+    found, history = traced.solve(call, constant=True) if mode == "implicit" or problem.recorder else (None, None)
+    if mode == "implicit":
+        answer = _implicit(problem, jax.tree.map(lambda leaf: leaf[0], found))
+    else:
+        answer = _unrolled(problem, call.x0, call.max_steps)
+    return jax.tree.map(lambda leaf: leaf[None], answer), history
+
+
+def _unrolled(problem: Problem, x0: Leaves, max_steps: int) -> Report:
+    """The kernel's steps in two nested scans, so that the backward pass holds about 2 sqrt(max_steps) states."""
+    span = math.isqrt(max_steps) + 1
+
+    def while_running(advance: Callable[[State, Array], State]) -> Callable[[State, Array], tuple[State, None]]:
+        @jax.checkpoint
+        def body(state: State, now: Array) -> tuple[State, None]:
+            return lax.cond(state.running & (now < max_steps), advance, lambda state, _: state, state, now), None
+
+        return body
+
+    def step(state: State, now: Array) -> State:
+        state = kernel.step(problem, state, now)
+        return state if state.anchor is None else kernel.watch(problem, state, now + 1)
+
+    def stretch(state: State, first: Array) -> State:
+        return lax.scan(while_running(step), state, first + jnp.arange(span, dtype=jnp.int32))[0]
+
+    firsts = jnp.arange(0, max_steps, span, dtype=jnp.int32)
+    return report(
+        problem, lax.scan(while_running(stretch), kernel.start(problem, list(map(jnp.asarray, x0))), firsts)[0]
+    )
+
+
+def _implicit(problem: Problem, found: Report) -> Report:
+    """Give the solution the derivative that keeps its projected gradient at zero; NaN if it is no solution."""
+    objective = problem.objective
+    solution, unravel = _as_real_vector(found.params)
+    poison = jnp.where(found.cause == Cause.RULE_CONVERGED, 1, jnp.nan).astype(solution.dtype)
+
+    def evaluate(vector: Array) -> Any:
+        return objective.evaluate(unravel(vector), found.steps, whole=True)
+
+    def residual(vector: Array) -> Array:
+        here = evaluate(vector)
+        downhill = [g.conj() for g in here.grad]
+        if objective.projection is None:
+            return _as_real_vector(downhill)[0]
+        return (
+            vector - _as_real_vector(objective.project([x - g for x, g in zip(here.params, downhill, strict=True)]))[0]
+        )
+
+    def root(tangent_solve: Callable[[Any, Array], Array]) -> Array:
+        return lax.custom_root(residual, solution, lambda _, vector: vector, lambda A, b: poison * tangent_solve(A, b))
+
+    def linear_solve(matvec: Any, rhs: Array) -> Array:
+        return lax.custom_linear_solve(matvec, rhs, solver, transpose_solve=solver)
+
+    def solver(matvec: Any, rhs: Array) -> Array:
+        return _solve_or_nan(matvec, rhs, is_symmetric=objective.projection is None)
+
+    moving = evaluate(root(linear_solve))
+    # Unconstrained, the loss does not feel the solution move, even where the Hessian is singular.
+    loss = moving.loss if objective.projection else evaluate(root(lambda _, rhs: 0 * rhs)).loss
+    return found._replace(params=moving.params, loss=objective.sign * loss, aux=moving.aux)
+
+
+def _solve_or_nan(matvec: Callable[[Array], Array], rhs: Array, is_symmetric: bool) -> Array:
+    """Matrix-free. The iterative solvers return whatever they have, so the answer is checked."""
+    eps, scale = float(jnp.finfo(rhs.dtype).eps), norm(rhs).astype(rhs.dtype)
+    unit = rhs / jnp.where(scale > 0, scale, 1)
+    if is_symmetric:
+        answer, _ = jax.scipy.sparse.linalg.cg(matvec, unit, tol=eps**0.9, maxiter=10 * rhs.size + 100)
+    else:
+        answer, _ = jax.scipy.sparse.linalg.gmres(
+            matvec, unit, tol=eps**0.8, restart=40, maxiter=rhs.size // 4 + 20, solve_method="incremental"
+        )
+    return jnp.where(norm(matvec(answer) - unit) <= eps**0.4, answer * scale, jnp.nan)
+
+
+def _as_real_vector(leaves: Leaves) -> tuple[Array, Callable[[Array], Leaves]]:
+    vector, unravel = ravel_pytree([(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in leaves])
+    return vector, lambda vector: [lax.complex(*x) if isinstance(x, tuple) else x for x in unravel(vector)]
+
+
+def _forward_only(value: Array) -> Array:
+    return _guard.bind(value) if jnp.issubdtype(value.dtype, jnp.inexact) else value
+
+
+def _refuse_reverse(*_: Tree) -> Tree:
+    raise TypeError(
+        "Reverse mode cannot go through a descent by itself. Pass differentiate='implicit' for the derivative "
+        "of the solution, or differentiate='unrolled' to go through the steps."
+    )
+
+
+# The identity, except that it cannot be transposed: JAX's own error would speak of while_loop.
+_guard = Primitive("gdjax_forward_only")
+_guard.def_impl(lambda value: value)
+_guard.def_abstract_eval(lambda aval: aval)
+ad.deflinear2(_guard, _refuse_reverse)
+batching.defvectorized(_guard)
+mlir.register_lowering(_guard, lambda _, value: [value])

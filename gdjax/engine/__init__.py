@@ -1,0 +1,1 @@
+"""Runs the kernel over many lanes. Every fast path here is a transformation of that one kernel."""

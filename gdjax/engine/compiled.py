@@ -1,0 +1,93 @@
+"""Compiled stages, and the bounded cache that holds them. It holds programs and shapes, never arrays."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.sharding import SingleDeviceSharding
+
+from gdjax import jaxprs, kernel, report
+from gdjax.engine import elementwise, strategy, tile
+from gdjax.engine.strategy import Profile, Strategy
+from gdjax.engine.tile import Form, Tile
+from gdjax.objective import STEP
+from gdjax.problem import State
+from gdjax.program import full_precision
+from gdjax.trees import Array, Leaves, Tree, byte_count
+
+_CACHED = 32
+# Without library fusions, which a single kernel cannot call. The wide vectors apply where the CPU has them.
+_ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+
+
+class Signature(NamedTuple):
+    """All that a compilation depends on. Each array stands as its shape and type in one lane."""
+
+    form: Form
+    shared: tuple[Any, ...]
+    own: tuple[Any, ...]
+    x0: tuple[Any, ...]
+    x64: bool
+
+
+class Stages(NamedTuple):
+    begin: Callable[..., Any]
+    advance: Callable[..., Any]
+    finish: Callable[..., Any]
+
+
+@functools.lru_cache(_CACHED)
+def survey(signature: Signature) -> tuple[Profile, State]:
+    """What a step costs, and the shapes of a lane's state."""
+    problem = signature.form.problem(list(signature.shared), list(signature.own))
+    state = jax.eval_shape(lambda *args: kernel.start(*args), problem, list(signature.x0))
+
+    def step(problem: Any, state: State, now: Array) -> Tree:
+        return kernel.step(problem, state, now), problem.recorder and report.current_row(problem, state)
+
+    program, (_, row) = jax.make_jaxpr(step, return_shape=True)(problem, state, STEP)
+    work, footprint = strategy.measure(program.jaxpr)
+    has_loop = any(
+        eqn.primitive.name in ("while", "pure_callback", "io_callback") for eqn in jaxprs.equations(program.jaxpr)
+    )
+    footprint += byte_count((state, signature.own))
+    return Profile(work, footprint, byte_count(row), elementwise.covers(program.jaxpr), has_loop), state
+
+
+@functools.lru_cache(_CACHED)
+def stages(signature: Signature, plan: Strategy, device: Any) -> Stages:
+    """Compile ahead of time, so that the caller's JAX settings hold whichever thread runs the result."""
+    place = SingleDeviceSharding(device)
+    options = _ONE_KERNEL_OPTIONS if plan.elementwise else {}
+
+    def batch(tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((plan.tiles, plan.width, *leaf.shape), leaf.dtype), tree)
+
+    with ThreadPoolExecutor(2) as pool, full_precision():
+
+        def build(stage: Callable[..., Tree], lanes: Tree, *clock: Any) -> Future[Any]:
+            program = jax.jit(_over_tiles(stage, signature.form, plan), in_shardings=place, out_shardings=place)
+            lowered = program.lower(list(signature.shared), batch(list(signature.own)), batch(lanes), *clock)
+            return pool.submit(lowered.compile, options)
+
+        state = survey(signature)[1]
+        advance = build(functools.partial(Tile.advance, rows=plan.rows), state, STEP, STEP)
+        begin, finish = build(Tile.begin, list(signature.x0)), build(Tile.finish, state)
+        return Stages(begin.result(), advance.result(), finish.result())
+
+
+def _over_tiles(stage: Callable[..., Tree], form: Form, plan: Strategy) -> Callable[..., Tree]:
+    mapping = tile.ELEMENTWISE if plan.elementwise else tile.ALONE if plan.width == 1 else tile.VMAP
+
+    def run(shared: Leaves, own: Leaves, lanes: Tree, *clock: Array) -> Tree:
+        def one(inputs: Tree) -> Tree:
+            return stage(Tile(form, shared, inputs[0], mapping, plan.block), inputs[1], *clock)
+
+        if plan.tiles > 1:
+            return lax.map(one, (own, lanes))
+        return jax.tree.map(lambda leaf: leaf[None], one(jax.tree.map(lambda leaf: leaf[0], (own, lanes))))
+
+    return elementwise.as_one_kernel(run) if plan.elementwise else run

@@ -1,0 +1,194 @@
+"""The host's loop: advance all live lanes by a stretch, drop those that ended, and look up."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.call import Call
+from gdjax.engine import team as stage
+from gdjax.engine.machine import Machine, host_bytes
+from gdjax.engine.monitor import Monitor
+from gdjax.engine.team import Done, Team
+from gdjax.history import Log, Scroll
+from gdjax.prune import Halving
+from gdjax.report import Report
+from gdjax.status import Cause
+from gdjax.trees import Array, Tree, byte_count
+
+_CALL_SECONDS = 0.25  # The longest that Ctrl-C waits for a device.
+_STRETCH_SECONDS = 0.5
+_VISIT_WORK = 20_000  # Operations that repay a lane's trip from the host and back.
+
+
+class Run:
+    """One call's lanes, and the threads that work on them. Use it in a `with` block."""
+
+    def __init__(self, call: Call, machine: Machine, monitor: Monitor) -> None:
+        self.call, self.machine, self.monitor = call, machine, monitor
+        self.teams = [Team(call, index, machine) for index in range(len(call.problems))]
+        _refuse_if_too_large(call, self.teams)
+        for team in self.teams:
+            team.allocate()
+        self.scroll = Scroll()
+        self._pool = ThreadPoolExecutor(machine.workers, "gdjax")
+        self._paces: dict[Team, float] = {}
+        self._last_length = 0
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def begin(self) -> None:
+        for team in self.teams:
+            self._absorb(team, self.everywhere(team, stage.begin, np.arange(team.size)))
+
+    def descend(self, prune: Halving | None, snapshot: Callable[[], Any]) -> Cause:
+        """Run to the end. Returns what ended the lanes that were still running."""
+        while True:
+            live = [np.flatnonzero(team.state.running) for team in self.teams]
+            steps = [team.state.here.step[members] for team, members in zip(self.teams, live, strict=True)]
+            ahead = np.concatenate(steps)
+            now = int(ahead.min(initial=self.call.max_steps))
+            if now == self.call.max_steps:
+                return Cause.BUDGET
+            if cause := max(self.machine.gather(self.monitor.cause() or self._history_is_full())):
+                return cause
+            if prune and prune.next_cut(now - 1) == now and self._cut(prune, now):
+                continue
+            # Lanes are ahead only after an interruption. The others catch up, so that all share one clock.
+            until = int(ahead[ahead > now].min(initial=self.call.max_steps))
+            until = min(until, now + self._stretch(now, live), prune.next_cut(now) if prune else until)
+            for team, members, at in zip(self.teams, live, steps, strict=True):
+                self._absorb(team, self.everywhere(team, stage.advance, members[at == now], now, until))
+            self._last_length = until - now
+            self.monitor.look(until, self.teams, snapshot)
+
+    def report(self) -> Report:
+        """Of all lanes, in the grid's order."""
+        whole = None
+        for team in self.teams:
+            for done in self.everywhere(team, stage.finish, np.arange(team.size)):
+                if whole is None:
+                    whole = jax.tree.map(lambda a: np.empty((self.call.grid.size, *a.shape[1:]), a.dtype), done.output)
+                _scatter(whole, team.lanes[done.members], done.output)
+        assert whole is not None
+        return whole
+
+    def log(self, report: Report) -> Log | None:
+        return None if report.end is None else Log(*self.scroll.contents(), report.end)
+
+    def everywhere(self, team: Team, work: Callable[..., Done], members: Array, *args: Any) -> Iterable[Done]:
+        """Run a stage on `members`, across threads, devices and processes."""
+        machine = self.machine
+        if machine.processes == 1:
+            return self._here(team, work, members, *args)
+        mine = np.sort(np.random.default_rng(0).permutation(members)[machine.rank :: machine.processes])
+        return [done for share in machine.gather(list(self._here(team, work, mine, *args))) for done in share]
+
+    def _here(self, team: Team, work: Callable[..., Done], members: Array, *args: Any) -> Iterator[Done]:
+        def attempt(job: Callable[[], Done]) -> Done | Exception | None:
+            try:
+                return None if work is stage.advance and self.monitor.cause() else job()
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                return error
+
+        jobs = team.jobs(work, members, *args) if len(members) else []
+        finished, failure = [members[:0]], None
+        for done in (map if len(jobs) == 1 else self._pool.map)(attempt, jobs):
+            if isinstance(done, Exception):
+                failure = done
+            elif done:
+                finished.append(done.members)
+                yield done
+        if failure:
+            if not team.narrow():
+                raise failure
+            yield from self._here(team, work, np.setdiff1d(members, np.concatenate(finished)), *args)
+
+    def _absorb(self, team: Team, results: Iterable[Done]) -> None:
+        paces = []
+        for done in results:
+            _scatter(team.state, done.members, done.output)
+            paces.append(done.pace)
+            if done.rows:
+                self.scroll.append(*done.rows)
+        if any(paces):
+            self._paces[team] = max(paces)
+
+    def _stretch(self, now: int, live: list[Array]) -> int:
+        """Steps until the next look: short enough to answer soon and to drop ended lanes, long enough to repay the trip."""
+        busy = [(team, len(members)) for team, members in zip(self.teams, live, strict=True) if len(members)]
+        length = min(self._stretch_for(team, count, now) for team, count in busy)
+        return min(self.machine.gather(max(int(length), 1)))
+
+    def _stretch_for(self, team: Team, lanes: int, now: int) -> float:
+        plan, profile, workers = team.plan, team.profile, self.machine.workers * self.machine.processes
+        tiles = math.ceil(lanes / plan.width / workers)  # For each worker.
+        guess = math.inf if profile.has_loop else 1e-9 * profile.work * plan.width / (8 if plan.elementwise else 1)
+        pace = self._paces.get(team, guess)
+        worthwhile = max(_VISIT_WORK // profile.work, 8, plan.block)
+        limits = [_CALL_SECONDS / pace / min(tiles, plan.tiles), max(_STRETCH_SECONDS / pace / tiles, worthwhile)]
+        if plan.width > 1 and (tiles > 1 or plan.shrinks):
+            limits.append(max(worthwhile, now // 3))
+        if self._last_length:
+            limits.append(max(16 * self._last_length, now))
+        else:
+            limits.append(1024)
+        if recorder := team.problem.recorder:
+            limits.append(plan.rows * recorder.every - now % recorder.every)
+        return min(limits)
+
+    def _cut(self, prune: Halving, now: int) -> bool:
+        """Prune, unless that was done at this step before an interruption. Returns whether any lane ended."""
+        for team in self.teams:
+            step = team.state.here.step
+            if np.any((step > now) | ((step == now) & (team.state.cause == Cause.PRUNED))):
+                return False
+        live = [(team, np.flatnonzero(team.state.running)) for team in self.teams]
+        losses = np.empty(self.call.grid.size)
+        for team, members in live:
+            for done in self.everywhere(team, stage.finish, members):
+                losses[team.lanes[done.members]] = team.problem.objective.sign * done.output.loss
+        lanes = np.sort(np.concatenate([team.lanes[members] for team, members in live]))
+        losers = lanes[prune.losers(losses[lanes])]
+        for team in self.teams:
+            team.state.cause[np.isin(team.lanes, losers)] = Cause.PRUNED
+        return len(losers) > 0
+
+    def _history_is_full(self) -> Cause:
+        return Cause.MEMORY if self.scroll.bytes > _history_limit() else Cause.RUNNING
+
+
+def _scatter(whole: Tree, places: Array, part: Tree) -> None:
+    for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
+        target[places] = values
+
+
+def _history_limit() -> float:
+    return host_bytes() / 6  # Growing and sorting a history take several copies of it.
+
+
+def _refuse_if_too_large(call: Call, teams: list[Team]) -> None:
+    lanes, first = call.grid.size, teams[0]
+    needed = sum(team.size * (byte_count((team.lane_state, team.lane_state.here)) + 64) for team in teams)
+    if needed > host_bytes() * 0.8:
+        raise ValueError(
+            f"The grid {call.grid.shape} has {lanes:,} runs, which need {needed / 1e9:,.1f} GB; there are "
+            f"{host_bytes() / 1e9:,.1f} GB. Sweep it in parts, or give axes one name to move them together."
+        )
+    # With a rule, the budget says nothing about the steps that will be taken.
+    if (recorder := first.problem.recorder) and first.problem.rule is None:
+        needed = lanes * (call.max_steps // recorder.every + 2) * (first.profile.row_bytes + 8)
+        if needed > _history_limit():
+            raise ValueError(
+                f"record would hold {needed / 1e9:,.1f} GB, and {_history_limit() / 1e9:,.1f} GB is the most that "
+                "fits. Record less often with gdjax.Record(every=...), or without params."
+            )

@@ -1,0 +1,73 @@
+"""The devices, cores, memory and other processes that a call may use."""
+
+import math
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+T = TypeVar("T")
+
+
+class Machine:
+    def __init__(self, devices: Sequence[Any] | None, is_sweep: bool) -> None:
+        if devices is not None:
+            devices = [devices] if isinstance(devices, jax.Device) else devices
+            if not isinstance(devices, Sequence | np.ndarray) or not all(isinstance(d, jax.Device) for d in devices):
+                raise TypeError(f"devices must be a list like jax.devices(), not {devices!r}.")
+        self.rank = jax.process_index()
+        is_shared = is_sweep and (devices is None or any(d.process_index != self.rank for d in devices))
+        self.rank, self.processes = (self.rank, jax.process_count()) if is_shared else (0, 1)
+        self.devices = (
+            _default_devices(is_sweep)
+            if devices is None
+            else [d for d in devices if d.process_index == jax.process_index()]
+        )
+        if not self.devices or len({device.platform for device in self.devices}) > 1:
+            raise ValueError("devices must hold at least one device of this process, and all of one kind.")
+        self.platform = self.devices[0].platform
+        self.workers = max(len(self.devices), _cores() if self.platform == "cpu" else 1)
+
+    def free_bytes(self) -> int:
+        """What one worker may use."""
+        stats = [device.memory_stats() or {} for device in self.devices]
+        if self.platform == "cpu" or not all("bytes_limit" in stat for stat in stats):
+            return int(min(host_bytes(), 2**40)) // self.workers
+        return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
+
+    def gather(self, mine: T) -> list[T]:
+        """What each process passed in, by rank."""
+        if self.processes == 1:
+            return [mine]
+        payload = np.frombuffer(pickle.dumps(mine), np.uint8)
+        length_in_bits = int(multihost_utils.process_allgather(np.int32(len(payload).bit_length())).max())
+        padded = np.pad(payload, (0, 2**length_in_bits - len(payload)))  # Few sizes, so few compilations.
+        return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def host_bytes() -> float:
+    """The memory that this process may use, where the system tells."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return physical if cap == resource.RLIM_INFINITY else min(physical, cap)
+
+
+def _default_devices(is_sweep: bool) -> list[Any]:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if isinstance(chosen, jax.Device):
+        return [chosen]
+    local = jax.local_devices(backend=chosen)
+    return local if is_sweep and local[0].platform != "cpu" else local[:1]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,119 @@
+"""Checkpoints: what a result keeps so that a call can carry on, and the test that the call is the same."""
+
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.engine import team as stage
+from gdjax.engine.host import Run
+from gdjax.engine.team import Team
+from gdjax.history import History
+from gdjax.optimizers import Descent
+from gdjax.program import Program
+from gdjax.trees import Array, Swept, Tree
+
+
+def checkpoint(run: Run, copy: bool) -> dict[str, Any]:
+    """Plain dicts, lists and arrays, as the file format holds them."""
+    lanes, rows = run.scroll.contents()
+    states = [_by_name(team.state) for team in run.teams]
+    return {
+        "states": jax.tree.map(np.copy, states) if copy else states,
+        "settings": [_settings(team) for team in run.teams],
+        "lanes": lanes,
+        "rows": rows and rows._asdict(),
+    }
+
+
+def restore(run: Run, earlier: Any) -> None:
+    """Put the states of `earlier` in place of those that `run` has just begun with."""
+    saved = getattr(earlier, "checkpoint", None)
+    if saved is None:
+        raise TypeError(
+            "resume must be a whole Result or Sweep from an earlier call, or from gdjax.load(path). "
+            "A part of a sweep, or a result from under jax.jit, cannot be resumed."
+        )
+    saved = jax.device_get(saved)
+    grid = run.call.grid
+    same_axes = earlier.shape == grid.shape and list(getattr(earlier, "axes", ())) == list(grid.axes)
+    _require(same_axes and len(saved["states"]) == len(run.teams), "the axes differ")
+    if axis := run.call.optimizer_axis:
+        _require(earlier.axes[axis] == grid.axes[axis], "the optimizers differ")
+    _require(np.max(earlier.steps) <= run.call.max_steps, "max_steps, which is the total, is below the steps taken")
+    _require(_forms(saved["rows"], 1) == _forms(checkpoint(run, copy=False)["rows"], 1), "record differs")
+    for team, state, settings in zip(run.teams, saved["states"], saved["settings"], strict=True):
+        for name, values in _settings(team).items():
+            _require(_close(values, settings.get(name, values), 1e-6), f"{name.split(' of ')[0]} differs")
+        _restore_team(run, team, state)
+    if saved["rows"]:
+        run.scroll.clear()
+        run.scroll.append(saved["lanes"], History(**saved["rows"]))
+
+
+def _restore_team(run: Run, team: Team, saved: dict[str, Any]) -> None:
+    fresh = _by_name(team.state)
+    culprits = {"here": "x0 or aux", "memory": "optimizer", "rule_state": "stop", "kept": "keep_best or the data"}
+    for name in fresh:
+        _require(_forms(saved[name]) == _forms(fresh[name]), f"{culprits.get(name, 'stop')} differs in shape or type")
+    tolerance = float(jax.numpy.finfo(team.state.here.loss.dtype).eps) ** 0.6
+    same_start = all(_close(a, b, tolerance) for a, b in zip(saved["origin"], fresh["origin"], strict=True))
+    _require(same_start, "fun, args or x0 differs, since the start has another loss or gradient")
+    for name in fresh:
+        for target, values in zip(fresh[name], saved[name], strict=True):
+            target[...] = values
+    if not team.problem.objective.is_noisy:  # A change, such as a penalty's weight, may not show at the start.
+        here, live = team.state.here, np.flatnonzero(team.state.running)
+        for done in run.everywhere(team, stage.begin, live[:: len(live) // 64 + 1], here.params):
+            floor = tolerance**1.5 * np.abs(team.state.origin[0][done.members].astype(float))
+            same = _close(done.output.here.loss, here.loss[done.members], 10 * tolerance, floor)
+            _require(same, "fun or args differs, since the saved point has another loss")
+
+
+def _by_name(state: Any) -> dict[str, list[Array]]:
+    return {name: jax.tree.leaves(part) for name, part in state._asdict().items()}
+
+
+def _settings(team: Team) -> dict[str, Array]:
+    """The numbers that steer a run without showing in its loss."""
+    problem = team.problem
+    is_plain = isinstance(problem.stepper, Descent) and not problem.stepper.may_pause
+    parts = jax.tree.leaves(problem.stepper, is_leaf=lambda part: isinstance(part, Program))
+    given = [part.bound if isinstance(part, Program) else part for part in parts]
+    # The constants inside an optimizer can be compared only within one version of the libraries that trace it.
+    constants = np.unique(_numbers([part.numbers for part in parts if isinstance(part, Program)]))
+    return {
+        "learning_rate or hyperparams": _numbers(given),
+        "optimizer or learning_rate": np.array([is_plain], float),
+        f"optimizer, learning_rate or hyperparams of {_LIBRARIES}": constants,
+        "stop": _numbers(jax.tree.leaves(problem.rule, is_leaf=lambda part: isinstance(part, Program))),
+        "record": np.array([problem.recorder.every if problem.recorder else 0], float),
+        "keep_best or maximize": np.array([problem.keep_best, problem.objective.sign], float),
+        "the size of the minibatches": np.array([problem.objective.epoch], float),
+    }
+
+
+_LIBRARIES = f"jax {jax.__version__} and optax {version('optax')}"
+
+
+def _numbers(tree: Tree) -> Array:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, Program))
+    arrays = [leaf.values if isinstance(leaf, Swept) else leaf for leaf in leaves if not isinstance(leaf, Program)]
+    return np.concatenate([np.zeros(0), *(np.ravel(a).real.astype(float) for a in map(np.asarray, arrays))])
+
+
+def _forms(tree: Tree, skip: int = 0) -> list[Any]:
+    return [(leaf.shape[skip:], leaf.dtype) for leaf in jax.tree.leaves(tree)]
+
+
+def _close(a: Array, b: Array, rtol: float, atol: Array = 0) -> bool:
+    return a.shape == b.shape and np.allclose(a.astype(float), b.astype(float), rtol, atol, equal_nan=True)
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(
+            f"resume does not fit this call: {otherwise}. Repeat the earlier call with a larger max_steps, "
+            "or start a new run from x0=earlier.params."
+        )

@@ -1,0 +1,96 @@
+"""How to run a problem: a plain function of its size and the device."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.extend import core
+
+from gdjax import jaxprs
+
+_SMALL_WORK = 6000  # Above this many operations a step, real matrix products beat the elementwise rewrite.
+_VECTOR_WIDTH = 64  # Enough independent vectors to hide latency, few enough to stay in the first-level cache.
+_CACHE_BYTES = 2**19
+_GPU_WORK = 2**31  # Operations a step that keep a GPU busy; more lanes than that only make a step slower.
+_HISTORY_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One step of one lane."""
+
+    work: int  # Arithmetic operations, roughly.
+    footprint: int  # Bytes of all the values it computes.
+    row_bytes: int  # Of a row of history; 0 with none.
+    is_simple: bool  # Whether the elementwise rewrite covers it.
+    has_loop: bool  # Whether it holds a loop of unknown length, so that `work` is only a floor.
+
+
+@dataclass(frozen=True)
+class Strategy:
+    width: int  # Lanes that step together.
+    tiles: int = 1  # Tiles in one call, one after another.
+    elementwise: bool = False
+    block: int = 1  # Masked steps between two tests of the loop's condition.
+    rows: int = 0  # Of history in one call.
+    shrinks: bool = False  # Whether to compile narrower tiles as lanes finish.
+
+    @property
+    def capacity(self) -> int:
+        return self.width * self.tiles
+
+    def for_lanes(self, lanes: int) -> "Strategy":
+        """The narrowest of a few widths that holds `lanes`."""
+        width = self.width
+        while self.shrinks and width // 8 >= max(lanes, 1) and width >= 2048:
+            width //= 8
+        return replace(self, width=width)
+
+
+def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes: int) -> Strategy:
+    """`free_bytes` is what one worker may use."""
+    share = _power_of_two(2 * math.ceil(lanes / workers) - 1)
+    if platform != "cpu":
+        # A GPU copies each loop condition to the host and waits, so it takes blocks of masked steps.
+        width = min(
+            share, _power_of_two(free_bytes // (4 * profile.footprint)), _power_of_two(_GPU_WORK // profile.work)
+        )
+        is_light = width * profile.work < _GPU_WORK // 8 and not profile.has_loop
+        strategy = Strategy(width, block=32 if is_light else 1, shrinks=True)
+    elif profile.is_simple and profile.work <= _SMALL_WORK:
+        width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 32 if lanes <= 8192 else 128)
+        strategy = Strategy(width, tiles, elementwise=True)
+    else:
+        width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
+        strategy = Strategy(width if width >= 4 else 1)
+    rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 1), 4096)
+    return replace(strategy, rows=rows)
+
+
+def measure(jaxpr: Any) -> tuple[int, int]:
+    """The work and the footprint of a program."""
+    work = footprint = 0
+    for eqn in jaxprs.live(jaxpr):
+        inner = [measure(body) for body in core.jaxprs_in_params(eqn.params)]
+        sizes = [getattr(var.aval, "size", 0) for var in eqn.outvars]
+        if inner and eqn.primitive.name != "scatter-add":
+            work += eqn.params.get("length", 1) * sum(cost for cost, _ in inner)
+            footprint += sum(size for _, size in inner)
+        elif eqn.primitive.name == "dot_general":
+            summed = eqn.params["dimension_numbers"][0][0]
+            work += sizes[0] * math.prod(eqn.invars[0].aval.shape[axis] for axis in summed)
+        elif eqn.primitive.name == "conv_general_dilated":
+            kernel = eqn.invars[1].aval
+            work += sizes[0] * kernel.size // kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        else:
+            work += sum(sizes)
+        if jaxprs.callee(eqn) is None:
+            footprint += sum(
+                size * var.aval.dtype.itemsize for size, var in zip(sizes, eqn.outvars, strict=True) if size
+            )
+    return work, footprint
+
+
+def _power_of_two(limit: int) -> int:
+    """The largest one up to `limit`, so that similar sizes share a compilation."""
+    return 1 << max(limit, 1).bit_length() - 1

@@ -1,0 +1,105 @@
+"""The kernel mapped over one tile of lanes, in three stages: begin, advance, finish."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gdjax import kernel, report
+from gdjax.engine import elementwise
+from gdjax.history import History
+from gdjax.problem import Problem, State
+from gdjax.trees import Array, Leaves, Swept, Tree
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a problem is put together from the leaves that all lanes share and a lane's own."""
+
+    treedef: Any
+    is_own: tuple[bool, ...]
+
+    def problem(self, shared: Leaves, own: Leaves) -> Problem:
+        sources = iter(shared), iter(own)
+        return self.treedef.unflatten(next(sources[is_own]) for is_own in self.is_own)
+
+
+def take_apart(problem: Problem) -> tuple[Form, Leaves, list[Swept]]:
+    leaves, treedef = jax.tree.flatten(problem)
+    is_own = tuple(isinstance(leaf, Swept) for leaf in leaves)
+    shared = [leaf for leaf in leaves if not isinstance(leaf, Swept)]
+    return Form(treedef, is_own), shared, [leaf for leaf in leaves if isinstance(leaf, Swept)]
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """A way to run a function over lanes, and the axis where it wants them. None stands for a lone run."""
+
+    across: Callable[[Callable[..., Tree]], Callable[..., Tree]]
+    axis: int | None
+
+    def inward(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[0] if self.axis is None else jnp.moveaxis(leaf, 0, self.axis), tree)
+
+    def outward(self, tree: Tree, depth: int = 0) -> Tree:
+        """Lanes first again. `depth` counts the axes that were put in front of the lanes since."""
+        axis = depth if self.axis == 0 else self.axis
+        return jax.tree.map(lambda leaf: leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0), tree)
+
+
+ALONE = Mapping(lambda fun: fun, None)
+VMAP = Mapping(jax.vmap, 0)
+ELEMENTWISE = Mapping(elementwise.across_lanes, -1)
+
+
+class Tile:
+    """Every argument and result of a stage has the lanes in front."""
+
+    def __init__(self, form: Form, shared: Leaves, own: Leaves, mapping: Mapping, block: int = 1) -> None:
+        self.form, self.shared, self.mapping, self.block = form, shared, mapping, block
+        self.own = mapping.inward(own)
+        self.recorder = form.problem(shared, own).recorder
+
+    def begin(self, x0: Leaves) -> tuple[State, History | None]:
+        state = self._each(kernel.start)(self.mapping.inward(x0))
+        row = None if self.recorder is None else self._each(report.current_row)(state)
+        return self.mapping.outward((state, row))
+
+    def advance(self, state: State, now: Array, until: Array, rows: int) -> tuple[State, History | None]:
+        """Also returns the `rows` rows of history after step `now`, valid as far as each lane got."""
+        state = self.mapping.inward(state)
+        note, notes = self._notebook(state, now, rows)
+        step, watch = self._each(kernel.step), self._each(kernel.watch)
+        state, notes = kernel.descend(step, watch, state, now, until, note, notes, self.block)
+        return self.mapping.outward(state), self.mapping.outward(notes, depth=1)
+
+    def finish(self, state: State) -> report.Report:
+        return self.mapping.outward(self._each(report.report)(self.mapping.inward(state)))
+
+    def _each(self, fun: Callable[..., Tree]) -> Callable[..., Tree]:
+        def mapped(state: Tree, *clock: Array) -> Tree:
+            def lane(own: Leaves, state: Tree) -> Tree:
+                return fun(self.form.problem(self.shared, own), state, *clock)
+
+            return self.mapping.across(lane)(self.own, state)
+
+        return mapped
+
+    def _notebook(self, state: State, first: Array, rows: int) -> tuple[Callable[..., Tree], Tree]:
+        if self.recorder is None:
+            return lambda *_: None, None
+        every, read = self.recorder.every, self._each(report.current_row)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(read, state))
+
+        def note(notes: Tree, state: State, now: Array) -> Tree:
+            # Steps between two rows leave a blank where the next row will go.
+            row = read(state) if every == 1 else lax.cond(now % every == 0, read, lambda _: blank, state)
+            index = (now - 1) // every - first // every
+            return jax.tree.map(
+                lambda column, cell: lax.dynamic_update_index_in_dim(column, cell, index, 0), notes, row
+            )
+
+        return note, jax.tree.map(lambda cell: jnp.broadcast_to(cell, (rows, *cell.shape)), blank)

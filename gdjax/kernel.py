@@ -1,0 +1,106 @@
+"""One descent: start, step, loop. Pure functions that know nothing of lanes, threads or the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gdjax.norms import all_finite, norm
+from gdjax.objective import Evaluation
+from gdjax.problem import Problem, State
+from gdjax.status import Cause
+from gdjax.trees import Array, Leaves, Tree, select
+
+WATCH_EVERY = 32  # Steps between two looks for a repeated state. Finds every cycle whose length divides it.
+
+
+def start(problem: Problem, x0: Leaves) -> State:
+    objective = problem.objective
+    here = objective.evaluate(objective.project(x0), jnp.int32(0))
+    whole = problem.on_whole_data(here)
+    point = problem.point(whole, [jnp.zeros_like(x) for x in x0])
+    rule_state = None if problem.rule is None else problem.rule.init(point)
+    cause = problem.verdict(rule_state, point)
+    cause = jnp.where(all_finite((here.grad, whole.grad)), cause, Cause.BAD_GRADIENT.value)
+    cause = jnp.where(all_finite((here.loss, whole.loss)), cause, Cause.BAD_LOSS.value)
+    cause = jnp.where(all_finite((x0, here.params)), cause, Cause.BAD_START.value)
+    memory = problem.stepper.init(objective, here.params)
+    kept = whole if problem.keep_best or objective.whole_loss else None
+    state = State(here, memory, rule_state, cause, kept, None, (whole.loss, norm(point.grad), here.loss))
+    return state._replace(anchor=state.position if problem.can_repeat else None)
+
+
+def step(problem: Problem, state: State, now: Array) -> State:
+    """From step `now` to the next. A run that has ended stays as it is; one that overflows keeps its last point."""
+    objective, here = problem.objective, state.here._replace(step=now)
+    updates, memory = problem.stepper.update(objective, here, state.memory)
+    params = objective.project([x + update for x, update in zip(here.params, updates, strict=True)])
+    moved = state._replace(here=objective.evaluate(params, now + 1), memory=memory)
+    if objective.whole_loss is None:
+        moved = _judge(problem, moved, updates)
+    else:
+        moved = lax.cond((now + 1) % objective.epoch == 0, lambda: _judge(problem, moved, updates), lambda: moved)
+    halted = state._replace(cause=jnp.where(state.running, Cause.NON_FINITE.value, state.cause))
+    return select(state.running & is_finite(moved.here) & (moved.cause != Cause.NON_FINITE), moved, halted)
+
+
+def _judge(problem: Problem, state: State, updates: Leaves) -> State:
+    whole = problem.on_whole_data(state.here)
+    point = problem.point(whole, updates)
+    rule_state = None if problem.rule is None else problem.rule.update(state.rule_state, point)
+    cause = problem.verdict(rule_state, point)
+    if whole is not state.here:
+        cause = jnp.where(is_finite(whole), cause, Cause.NON_FINITE.value)
+    kept = state.kept
+    if kept is not None:
+        kept = select(whole.loss <= kept.loss, whole, kept) if problem.keep_best else whole
+    return state._replace(rule_state=rule_state, cause=cause, kept=kept)
+
+
+def watch(problem: Problem, state: State, now: Array) -> State:
+    """A run that is exactly where it was, memory and all, will never get anywhere else."""
+    due = state.running & (now % WATCH_EVERY == 0)
+    same = [jnp.all(a == b) for a, b in zip(state.position, state.anchor or (), strict=True)]
+    cause = jnp.where(jax.tree.reduce(jnp.logical_and, same, due), Cause.REPEAT.value, state.cause)
+    return state._replace(cause=cause, anchor=select(due, state.position, state.anchor))
+
+
+def is_finite(here: Evaluation) -> Array:
+    return all_finite((here.params, here.loss, here.grad))
+
+
+def descend(
+    step: Callable[[State, Array], State],
+    watch: Callable[[State, Array], State],
+    state: State,
+    now: Array,
+    until: Array,
+    note: Callable[[Tree, State, Array], Tree],
+    notes: Tree,
+    block: int = 1,
+) -> tuple[State, Tree]:
+    """Step from `now` to `until`, or until nothing runs. `note` adds each new state to `notes`.
+
+    `step` and `watch` may be mapped over many runs, which then share this loop and its clock. With `block`
+    above 1, that many steps pass between two tests of the loop's condition.
+    """
+
+    def going(end: Array) -> Callable[[Any], Array]:
+        return lambda carry: (carry[0] < end) & carry[1].running.any()
+
+    def up_to_watch(carry: Any) -> Any:
+        end = carry[0] + jnp.minimum(WATCH_EVERY - carry[0] % WATCH_EVERY, until - carry[0])
+
+        def one(carry: Any) -> Any:
+            now, state, notes = carry
+            later = now + 1, step(state, now)
+            now, state = later if block == 1 else select(now < end, later, (now, state))
+            return now, state, note(notes, state, now)
+
+        body = one if block == 1 else lambda carry: lax.fori_loop(0, block, lambda _, carry: one(carry), carry)
+        now, state, notes = lax.while_loop(going(end), body, carry)
+        return now, state if state.anchor is None else watch(state, now), notes
+
+    return lax.while_loop(going(until), up_to_watch, (now, state, notes))[1:]

@@ -1,0 +1,58 @@
+"""Norms over all the leaves of a tree that neither overflow nor underflow."""
+
+import functools
+import math
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gdjax.trees import Array, Leaves, Tree
+
+
+def norm(tree: Tree, ord: float = 2) -> Array:
+    leaves = _magnitudes(tree)
+    if ord == 1:
+        return functools.reduce(operator.add, map(jnp.sum, leaves))
+    largest = functools.reduce(jnp.maximum, (jnp.max(jnp.abs(leaf), initial=0) for leaf in leaves))
+    if ord == math.inf:
+        return largest
+    unit = _power_of_two(largest)
+    return jnp.sqrt(_sum_of_squares(leaves, 1 / unit)) * unit
+
+
+def norm_within(tree: Tree, radius: Array, ord: float = 2) -> Array:
+    """`norm(tree, ord) <= radius`, cheap enough for every step.
+
+    Measured in units of the radius, the squares overflow only far outside it and underflow only far inside.
+    """
+    leaves = _magnitudes(tree)
+    radius = jnp.asarray(radius).astype(leaves[0].dtype)
+    if ord != 2:
+        return norm(leaves, ord) <= radius
+    scale = 1 / _power_of_two(radius)
+    return _sum_of_squares(leaves, scale) <= jnp.square(radius * scale)
+
+
+def all_finite(tree: Tree) -> Array:
+    return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)))
+
+
+def _magnitudes(tree: Tree) -> Leaves:
+    """Absolute values in one type, no narrower than float32."""
+    leaves = [jnp.abs(leaf) for leaf in jax.tree.leaves(tree)]
+    dtype = np.float64 if any(leaf.dtype == np.float64 for leaf in leaves) else np.float32
+    return [leaf.astype(dtype) for leaf in leaves]
+
+
+def _sum_of_squares(leaves: Leaves, scale: Array) -> Array:
+    return functools.reduce(operator.add, (jnp.sum(jnp.square(leaf * scale)) for leaf in leaves))
+
+
+def _power_of_two(x: Array) -> Array:
+    """A power of two near `x` whose reciprocal is a normal number too. Scaling by it is exact."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(jnp.clip(lax.stop_gradient(x), info.tiny, 1 / info.tiny), f"int{info.bits}")
+    return lax.bitcast_convert_type(bits & -(1 << info.nmant), x.dtype)

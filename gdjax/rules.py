@@ -1,0 +1,197 @@
+"""The protocol of stopping rules, and the ways that rules are put together."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gdjax.layout import Layout
+from gdjax.program import Program, trace
+from gdjax.status import Status
+from gdjax.trees import Array, Leaves, Skeleton, Tree, cast_like, node, split, static
+
+
+@node
+class Point:
+    """What a rule sees. `loss` and `grad` are those of the function as the user wrote it."""
+
+    step: Array
+    params: Tree
+    loss: Array
+    grad: Tree
+    aux: Tree
+    push: Array | None  # For the built-in rules: the last update's length, if the optimizer may pause.
+    sign: int = static()  # -1 under maximize.
+
+
+class Check(NamedTuple):
+    """Whether a rule fires, with which status, and for the message, its measure against its limit."""
+
+    fired: Array
+    status: Array = Status.STOPPED
+    measure: Array = math.nan
+    limit: Array = math.nan
+
+    @property
+    def verdict(self) -> Array:
+        return jnp.where(self.fired, jnp.asarray(self.status, jnp.int32), 0)
+
+
+class Rule:
+    """A stopping rule: three pure functions over a state of its own, which may be any pytree of arrays.
+
+    `init` sees the start and `update` each later point. `check` follows both.
+    """
+
+    def init(self, point: Point) -> Tree:
+        return ()
+
+    def update(self, state: Tree, point: Point) -> Tree:
+        return state
+
+    def check(self, state: Tree, point: Point) -> Check:
+        raise TypeError(f"stop: {type(self).__name__} must define check(self, state, point).")
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return Pair(self, other, needs_both=False) if isinstance(other, Rule) else NotImplemented
+
+    def __and__(self, other: "Rule") -> "Rule":
+        return Pair(self, other, needs_both=True) if isinstance(other, Rule) else NotImplemented
+
+    def __bool__(self) -> bool:
+        raise TypeError("Combine stop rules with | and &, not with `or` and `and`.")
+
+
+class Builtin(Rule):
+    """A rule that is a pytree of its thresholds and captures nothing, so it needs no tracing."""
+
+
+@node
+class Pair(Builtin):
+    first: Rule
+    second: Rule
+    needs_both: bool = static()
+
+    def init(self, point: Point) -> Tree:
+        return self.first.init(point), self.second.init(point)
+
+    def update(self, state: Tree, point: Point) -> Tree:
+        return self.first.update(state[0], point), self.second.update(state[1], point)
+
+    def check(self, state: Tree, point: Point) -> Check:
+        a, b = self.first.check(state[0], point), self.second.check(state[1], point)
+        return Check(a.fired & b.fired if self.needs_both else a.fired | b.fired, jnp.maximum(a.verdict, b.verdict))
+
+
+@node
+class Confirmed(Builtin):
+    """Under random keys one draw proves nothing: convergence or a stall must hold several times in a row."""
+
+    rule: Rule
+    times: int = static(default=8)
+
+    def init(self, point: Point) -> Tree:
+        return self._count(self.rule.init(point), jnp.int32(0), point)
+
+    def update(self, state: Tree, point: Point) -> Tree:
+        return self._count(self.rule.update(state[0], point), state[1], point)
+
+    def check(self, state: Tree, point: Point) -> Check:
+        check = self.rule.check(state[0], point)
+        return check._replace(fired=check.fired & (~_may_be_luck(check) | (state[1] >= self.times)))
+
+    def _count(self, inner: Tree, streak: Array, point: Point) -> Tree:
+        return inner, jnp.where(_may_be_luck(self.rule.check(inner, point)), streak + 1, 0)
+
+
+def _may_be_luck(check: Check) -> Array:
+    return (check.verdict == Status.CONVERGED) | (check.verdict == Status.STALLED)
+
+
+@node
+class Traced(Builtin):
+    """A user's rule, as programs."""
+
+    programs: tuple[Program, Program, Program]
+    title: str = static()
+
+    def init(self, point: Point) -> Tree:
+        return self.programs[0](dataclasses.replace(point, push=None))
+
+    def update(self, state: Tree, point: Point) -> Tree:
+        return self.programs[1](dataclasses.replace(point, push=None), state)
+
+    def check(self, state: Tree, point: Point) -> Check:
+        return self.programs[2](dataclasses.replace(point, push=None), state)
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+
+def parts(rule: Rule | None, state: Tree = None) -> list[tuple[Rule, Tree]]:
+    """The single rules inside `rule`, each with its share of `state`."""
+    first, second = state if state and isinstance(rule, Pair | Confirmed) else (None, None)
+    if isinstance(rule, Pair):
+        return parts(rule.first, first) + parts(rule.second, second)
+    if isinstance(rule, Confirmed):
+        return parts(rule.rule, first)
+    return [] if rule is None else [(rule, state)]
+
+
+def reads_step(rule: Rule | None) -> bool:
+    """Whether the rule may fire later at a point that no longer changes."""
+    programs = [program for part, _ in parts(rule) if isinstance(part, Traced) for program in part.programs]
+    return any(0 in found for program in programs for found in program.sources())  # `step` is a point's first leaf.
+
+
+def traced(rule: Rule, point: Point, layout: Layout, aux: Skeleton) -> Rule:
+    """`rule` with users' own rules as programs, which see the point in the user's structure."""
+    if isinstance(rule, Pair):
+        return Pair(traced(rule.first, point, layout, aux), traced(rule.second, point, layout, aux), rule.needs_both)
+    if isinstance(rule, Builtin):
+        return rule
+    bound, skeleton = split((rule, layout.fixed))
+    states: list[Skeleton] = []
+
+    def restore(bound: Leaves, point: Point) -> tuple[Rule, Point]:
+        rule, fixed = skeleton.fill(bound)
+        params, grad = layout.build(point.params, fixed), layout.tree(point.grad)
+        return rule, dataclasses.replace(point, params=params, grad=grad, aux=aux.fill(point.aux))
+
+    def init(bound: Leaves, point: Point) -> Leaves:
+        rule, point = restore(bound, point)
+        leaves, structure = split(jax.tree.map(jnp.asarray, rule.init(point)))
+        states.append(structure)
+        return cast_like(leaves, leaves)
+
+    def update(bound: Leaves, point: Point, state: Leaves) -> Leaves:
+        rule, point = restore(bound, point)
+        leaves, _ = split(jax.tree.map(jnp.asarray, rule.update(states[0].fill(state), point)))
+        if [(x.shape, jnp.issubdtype(x.dtype, jnp.inexact)) for x in leaves] != [
+            (x.shape, jnp.issubdtype(x.dtype, jnp.inexact)) for x in state
+        ]:
+            raise TypeError(f"stop: {rule.name}.update must return a state with the shapes and types of init's.")
+        return cast_like(leaves, state)
+
+    def check(bound: Leaves, point: Point, state: Leaves) -> Check:
+        rule, point = restore(bound, point)
+        return _as_check(rule.name, rule.check(states[0].fill(state), point))
+
+    first = trace("stop", init, bound, point)
+    later = [trace("stop", method, bound, point, first.outputs) for method in (update, check)]
+    return Traced((first, later[0], later[1]), rule.name)
+
+
+def _as_check(name: str, answer: Any) -> Check:
+    check = answer if isinstance(answer, Check) else Check(answer)
+    if check.fired is None or jnp.result_type(check.fired) != bool or any(jnp.size(field) != 1 for field in check):
+        raise TypeError(f"stop: {name} must give one boolean; reduce an array with .all() or .any().")
+    types = bool, jnp.int32, float, float
+    return Check(*(jnp.asarray(field).astype(dtype).reshape(()) for field, dtype in zip(check, types, strict=True)))

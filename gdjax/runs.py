@@ -1,0 +1,129 @@
+"""The result of a sweep: a grid of runs, and ways to pick from it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdjax import analysis, summary
+from gdjax.history import History, Log
+from gdjax.result import Outcome, Result, on_device
+from gdjax.status import Status
+from gdjax.trees import Array, Tree, is_traced, map_arrays
+
+
+class Minimum(NamedTuple):
+    """A point that converged runs reached: the best of them, how many they were, and where in the grid."""
+
+    params: Tree
+    loss: float
+    count: int  # type: ignore[assignment]
+    index: tuple[Array, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep(Outcome):
+    """The fields of `Result` with the grid's shape in front. `axes` has each axis's values, by name."""
+
+    axes: dict[str, Tree]
+    roles: tuple[tuple[str, str], ...]  # Pairs of an axis and an argument that it stands for.
+    lanes: Array  # Each run's number in `curves`.
+
+    @functools.cached_property
+    def history(self) -> History | None:
+        """Padded with NaN to the longest run."""
+        return self.curves.history(np.asarray(self.lanes)) if isinstance(self.curves, Log) else self.curves
+
+    @property
+    def failed(self) -> Array:
+        status = self.status
+        return (status == Status.DIVERGED.value) | (status == Status.INVALID_START.value)
+
+    @property
+    def message(self) -> Array:
+        return np.array([self[index].message for index in np.ndindex(self.shape)], object).reshape(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        """One run as a `Result`, or a part of the grid as a `Sweep`. An optimizer may go by its label."""
+        index = self._full_index(index)
+        picked = {name: analysis.along(values, at) for (name, values), at in zip(self.axes.items(), index, strict=True)}
+        fields = self._fields() | {"checkpoint": None}
+        for name in ("params", "loss", "grad_norm", "aux", "steps", "cause", "evidence", "lanes"):
+            fields[name] = map_arrays(lambda leaf: leaf[index], fields[name])
+        if isinstance(self.curves, History):
+            fields["curves"] = map_arrays(lambda leaf: leaf[index], self.curves)
+        if axes := {name: picked[name] for name, at in zip(self.axes, index, strict=True) if isinstance(at, slice)}:
+            return Sweep(**fields | {"axes": axes})
+        *_, lane = map(fields.pop, ("axes", "roles", "lanes"))
+        if isinstance(self.curves, Log):
+            fields["curves"] = self.curves.history(np.asarray(lane))
+        return Result(**fields | {"params": on_device(fields["params"])}, setting=picked)
+
+    def best(self, by: str | Callable[[Result], Any] = "loss") -> Result:
+        """The run with the best loss, the fewest `"steps"` to converge, or the lowest `by(result)`. Never a failed one."""
+        if is_traced(self.cause):
+            raise TypeError("best needs values: return the sweep from jax.jit, and call best outside.")
+        if callable(by):
+            scores = np.full(self.shape, np.nan)
+            for index in zip(*np.nonzero(~self.failed), strict=True):
+                scores[index] = float(by(self[index]))
+        elif by == "steps":
+            scores = np.where(self.converged, self.steps, np.nan)
+        elif by == "loss":
+            scores = np.where(self.failed, np.nan, analysis.costs(self))
+        else:
+            raise ValueError(f"by must be 'loss', 'steps' or a function of a Result, not {by!r}.")
+        if (candidates := np.flatnonzero(~np.isnan(scores))).size == 0:
+            reason = "no run converged" if by == "steps" else "every run failed, or scored NaN"
+            raise ValueError(f"There is no best run: {reason}. Print the sweep for advice.")
+        return self[np.unravel_index(candidates[scores.flat[candidates].argmin()], self.shape)]
+
+    def minima(self, tol: float = 1e-3) -> list[Minimum]:
+        """The distinct points that converged runs reached, best first. Points within `tol` count as one."""
+        found = []
+        for lanes in analysis.clusters(self, tol):
+            index = np.unravel_index(lanes, self.shape)
+            first = tuple(axis[0] for axis in index)
+            params = map_arrays(lambda leaf, first=first: leaf[first], self.params)  # type: ignore[misc]
+            found.append(Minimum(params, float(self.loss[first]), len(lanes), index))
+        return found
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` with a row for each run."""
+        return analysis.table(self)
+
+    def __repr__(self) -> str:
+        return f"Sweep(shape={self.shape})" if is_traced(self.cause) else summary.text(self)
+
+    def _repr_html_(self) -> str:
+        return summary.html(self)
+
+    def _full_index(self, index: Any) -> tuple[Any, ...]:
+        given = list(index) if isinstance(index, tuple) else [index]
+        gap = next((place for place, at in enumerate(given) if at is ...), len(given))
+        before, after = given[:gap], given[gap + 1 :]
+        if (missing := len(self.shape) - len(before) - len(after)) < 0:
+            raise IndexError(f"The sweep has {len(self.shape)} axes, {list(self.axes)}, but got {len(given)} indices.")
+
+        def position(at: Any, values: Tree, size: int) -> Any:
+            if isinstance(at, str) and analysis.is_labels(values) and at in values:
+                return values.index(at)
+            if isinstance(at, slice) or is_traced(at):
+                return at
+            if np.ndim(at) or np.asarray(at).dtype.kind not in "iu":
+                raise IndexError(f"Index a sweep by integers, slices or labels, not {at!r}; for more, use to_pandas().")
+            if not -size <= at < size:
+                raise IndexError(f"Index {at} is out of range for an axis of {size} values.")
+            return int(at)
+
+        full = [*before, *itertools.repeat(slice(None), missing), *after]
+        return tuple(map(position, full, self.axes.values(), self.shape))

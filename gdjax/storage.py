@@ -1,0 +1,123 @@
+"""The file format: one `.npz` of arrays, with a JSON manifest of the tree that they form. See `docs/experiments.md`."""
+
+import json
+import os
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax.history import History, Log
+from gdjax.trees import Array, Tree, is_array, is_key
+
+VERSION = 1
+_RECORDS: dict[str, Any] = {"History": History, "Log": Log}
+
+
+class Named(dict[str, Any]):
+    """The arrays of a class that a file cannot rebuild, such as a model, by their paths within it."""
+
+
+jax.tree_util.register_pytree_with_keys(
+    Named,
+    lambda named: ([(jax.tree_util.DictKey(key), leaf) for key, leaf in named.items()], tuple(named)),
+    lambda keys, leaves: Named(zip(keys, leaves, strict=True)),
+)
+
+
+def write(path: str | os.PathLike[str], kind: str, fields: dict[str, Tree]) -> None:
+    arrays: dict[str, Array] = {}
+    manifest = {"format": "gdjax", "version": VERSION, "kind": kind, "fields": _encode(fields, arrays)}
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez(file, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Tree]]:
+    """The kind of result, and its fields."""
+    with open(path, "rb") as file:
+        try:
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            manifest = json.loads(archive["manifest"].tobytes())
+            if manifest["format"] != "gdjax":
+                raise KeyError("format")
+            if manifest["version"] <= VERSION:
+                return manifest["kind"], _decode(manifest["fields"], archive)
+        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError, NotImplementedError) as error:
+            raise ValueError(f"{path} is damaged, truncated, or no file that gdjax saved.") from error
+    raise ValueError(
+        f"{path} has format version {manifest['version']}, newer than {VERSION}: upgrade gdjax to open it."
+    )
+
+
+def shaped_like(like: Tree, saved: Tree, leading: int) -> Tree:
+    """`saved` in the structure of `like`. Its arrays have `leading` more axes in front."""
+    if isinstance(saved, Named):
+        paths, treedef = jax.tree.flatten_with_path(like)
+        wanted = {jax.tree_util.keystr(path): leaf for path, leaf in paths}
+        for name in {*saved, *(name for name, leaf in wanted.items() if is_array(leaf))}:
+            if name not in wanted:
+                raise ValueError(f"like does not fit the file: it has no {name}.")
+            shape = saved[name].shape[leading:] if name in saved else None
+            if shape is not None and np.shape(wanted[name])[np.ndim(wanted[name]) - len(shape) :] != shape:
+                raise ValueError(f"like does not fit the file, where {name} has shape {shape}.")
+            if shape is None and not is_key(wanted[name]) and jnp.issubdtype(wanted[name].dtype, jnp.inexact):
+                raise ValueError(f"like does not fit the file, which has no {name}.")
+        return treedef.unflatten(saved.get(name, leaf) for name, leaf in wanted.items())
+    try:
+        return jax.tree.map(
+            lambda part, model: shaped_like(model, part, leading) if isinstance(part, Named) else part,
+            saved,
+            like,
+            is_leaf=lambda part: part is None or isinstance(part, Named),
+        )
+    except ValueError as error:
+        raise ValueError(f"like does not fit the file: {error}") from None
+
+
+def _encode(value: Any, arrays: dict[str, Array]) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if is_key(value):
+        return {"key": _encode(jax.random.key_data(value), arrays), "impl": str(jax.random.key_impl(value))}
+    if is_array(value):
+        array, name = np.asarray(value), f"array{len(arrays)}"
+        # NumPy's own format has no bfloat16 and the like.
+        arrays[name] = array if array.dtype.isbuiltin == 1 else array.view(f"u{array.dtype.itemsize}")
+        return {"array": name, "dtype": array.dtype.name}
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [_encode(item, arrays) for item in value]}
+    if type(value) is dict and all(type(key) in (str, int) for key in value):
+        return {"dict": [[key, _encode(item, arrays)] for key, item in value.items()]}
+    if type(value) in _RECORDS.values():
+        parts = value if isinstance(value, History) else (value.lanes, value.rows, value.ends)
+        return {type(value).__name__: [_encode(part, arrays) for part in parts]}
+    if not isinstance(value, Named):
+        paths = jax.tree.leaves_with_path(value)
+        value = {jax.tree_util.keystr(path): leaf for path, leaf in paths if is_array(leaf)}
+    return {"named": [[name, _encode(leaf, arrays)] for name, leaf in value.items()]}
+
+
+def _decode(entry: Any, archive: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    kind, content = next(iter(entry.items()))
+    if kind == "key":
+        return jax.random.wrap_key_data(_decode(content, archive), impl=entry["impl"])
+    if kind == "array":
+        return archive[content].view(jnp.dtype(entry["dtype"]))[()]
+    if kind in ("dict", "named"):
+        return (dict if kind == "dict" else Named)((key, _decode(item, archive)) for key, item in content)
+    items = [_decode(item, archive) for item in content]
+    return items if kind == "list" else tuple(items) if kind == "tuple" else _RECORDS[kind](*items)

@@ -1,0 +1,136 @@
+"""A sweep on one screen: how the runs ended, which won, and whether to trust the grid."""
+
+import textwrap
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from gdjax import analysis
+from gdjax.messages import brief, settings
+from gdjax.status import Cause, Status
+from gdjax.trees import Array
+
+
+def text(runs: Any) -> str:
+    lines = [_title(runs)]
+    for label, content in _rows(runs):
+        lines.append(
+            textwrap.fill(content, 100, initial_indent=f"  {label:<10} ", subsequent_indent=" " * 13, max_lines=4)
+        )
+    return "\n".join(lines)
+
+
+def html(runs: Any) -> str:
+    cell = '<{0} style="text-align: left">{1}</{0}>'
+    rows = (
+        f"<tr>{cell.format('th', escape(label))}{cell.format('td', escape(content))}</tr>"
+        for label, content in _rows(runs)
+    )
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><caption>{escape(_title(runs))}</caption>{"".join(rows)}</table>'
+    )
+
+
+def _title(runs: Any) -> str:
+    axes = " x ".join(f"{size:,} {name}" for name, size in zip(runs.axes, runs.shape, strict=True))
+    return f"Sweep of {runs.cause.size:,} runs: {axes}"
+
+
+def _rows(runs: Any) -> list[tuple[str, str]]:
+    if runs.cause.size == 0:
+        return []
+    counts = np.bincount(runs.status.ravel(), minlength=len(Status))
+    order = sorted(Status, key=lambda status: -counts[status])
+    rows = [("status", ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status]))]
+    if not runs.failed.all():
+        rows.append(("best", _run(runs.best())))
+    if runs.converged.any():
+        rows.append(("quickest", _run(runs.best(by="steps"))))
+    notes = [] if runs.converged.any() else _why_none_converged(runs)
+    for axis in analysis.rate_axes(runs)[:3]:
+        rows += _diverged(runs, axis)
+        if not runs.failed.all():
+            rows += _median(runs, axis)
+            notes += _grid_advice(runs, axis)
+    return rows + [("note", note) for note in notes]
+
+
+def _run(result: Any) -> str:
+    return f"loss {float(result.loss):.6g} after {int(result.steps):,} steps, at {settings(result.setting)}"
+
+
+def _diverged(runs: Any, axis: str) -> list[tuple[str, str]]:
+    diverged = analysis.across(runs, runs.status == Status.DIVERGED, [axis], []).mean(axis=(1, 2))
+    rates = np.asarray(runs.axes[axis])
+    some, every = rates[diverged > 0], rates[diverged == 1]
+    if not len(some):
+        return []
+    extent = "" if len(every) == len(some) else ", in some runs"
+    return [("diverged", f"{axis} {_range(some)}{extent}")]
+
+
+def _range(rates: Array) -> str:
+    low, high = rates.min(), rates.max()
+    return f"{low:.6g}" if low == high else f"from {low:.6g} to {high:.6g}"
+
+
+def _scores(runs: Any, axis: str) -> Array:
+    """By rate and by the other settings: the median cost across seeds, a failed run counting as infinite."""
+    costs = np.where(runs.failed, np.inf, analysis.costs(runs))
+    return np.median(analysis.across(runs, costs, [axis], analysis.repeat_axes(runs)), axis=-1)
+
+
+def _median(runs: Any, axis: str) -> list[tuple[str, str]]:
+    if not (repeats := analysis.repeat_axes(runs)):
+        return []
+    scores, names = _scores(runs, axis), " and ".join(repeats)
+    if np.isinf(scores.min()):
+        return [("median", f"at every {axis}, at least half of the runs across {names} failed")]
+    rate, rest = np.unravel_index(scores.argmin(), scores.shape)
+    others = {name: size for name, size in zip(runs.axes, runs.shape, strict=True) if name not in [axis, *repeats]}
+    place = {axis: rate} | dict(zip(others, np.unravel_index(rest, tuple(others.values())), strict=True))
+    setting = {name: analysis.along(runs.axes[name], at) for name, at in place.items()}
+    return [
+        (
+            "median",
+            f"loss {scores.min() * (-1 if runs.maximized else 1):.6g} across {names}, best at {settings(setting)}",
+        )
+    ]
+
+
+def _grid_advice(runs: Any, axis: str) -> list[str]:
+    rates = np.asarray(runs.axes[axis])
+    order = np.argsort(rates)
+    if rates.min() == rates.max():
+        return []
+    # Runs that converged to the best loss differ by rounding, so among them the quickest is the one to judge.
+    costs = np.where(runs.failed, np.inf, analysis.costs(runs))
+    winner = np.unravel_index(costs.argmin(), runs.shape)
+    label = "best"
+    if runs.converged[winner]:
+        gained = abs(float(runs.evidence["start_loss"][winner]) - float(runs.loss[winner]))
+        is_tied = runs.converged & (costs <= costs.min() + 1e-4 * gained)
+        quickest = np.unravel_index(np.where(is_tied, runs.steps, np.inf).argmin(), runs.shape)
+        winner, label = quickest, "best" if quickest == winner else "quickest"
+    dimension = list(runs.axes).index(axis)
+    line = runs.status[(*winner[:dimension], slice(None), *winner[dimension + 1 :])][order]
+    place = int(np.flatnonzero(order == winner[dimension])[0])
+    subject = f"The {label} {axis}, {brief(rates[order[place]])},"
+    if place == len(rates) - 1:
+        return [f"{subject} is at the upper edge of the grid: try larger rates."]
+    if line[place + 1] == Status.DIVERGED:
+        return [f"{subject} is next to divergence: a slightly smaller rate is safer."]
+    return [f"{subject} is at the lower edge of the grid: try smaller rates."] if place == 0 else []
+
+
+def _why_none_converged(runs: Any) -> list[str]:
+    status = runs.status
+    if (status == Status.INVALID_START).all():
+        return [f"Nothing converged. {runs[(0,) * len(runs.shape)].message}"]
+    if runs.failed.all():
+        return ["Nothing converged, and every run failed: try smaller learning rates."]
+    best = runs.best()
+    if not runs.rules or Cause(int(best.cause)) == Cause.RUNNING:
+        return []
+    return [f"Nothing converged. Of the best run: {best.message}"]
