@@ -1,5 +1,6 @@
 """Reading, running and comparing traced programs."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any
@@ -77,6 +78,12 @@ def sources(jaxpr: Any) -> list[set[int]]:
     return interpret(jaxpr, [set()] * len(jaxpr.constvars), inputs, apply, lambda _: set())
 
 
+def multiplications(eqn: Any) -> int:
+    """In a `dot_general`."""
+    summed = eqn.params["dimension_numbers"][0][0]
+    return eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in summed)
+
+
 def is_number(atom: Any) -> bool:
     return isinstance(atom, core.Literal) and not atom.aval.shape and jnp.issubdtype(atom.aval.dtype, jnp.floating)
 
@@ -95,7 +102,7 @@ def fingerprint(jaxpr: Any, skip_numbers: bool = False) -> Hashable:
     for eqn in live(jaxpr):
         params = callee(eqn) if eqn.primitive.name in CUSTOM_DERIVATIVES else tuple(eqn.params.items())
         operands = tuple(map(name, eqn.invars))
-        lines.append((eqn.primitive, eqn.ctx.threefry_partitionable, operands, _describe(params)))
+        lines.append((eqn.primitive, operands, _describe((eqn.ctx, params))))
         names.update({var: (len(lines), index) for index, var in enumerate(eqn.outvars)})  # type: ignore[misc]
     return inputs, tuple(lines), tuple(map(name, jaxpr.outvars))
 

@@ -28,34 +28,36 @@ def start(problem: Problem, x0: Leaves) -> State:
     cause = jnp.where(all_finite((x0, here.params)), cause, Cause.BAD_START.value)
     memory = problem.stepper.init(objective, here.params)
     kept = whole if problem.keep_best or objective.whole_loss else None
-    state = State(here, memory, rule_state, cause, kept, None, (whole.loss, norm(point.grad), here.loss))
+    state = State(here, here.params, memory, rule_state, cause, kept, None, (whole.loss, norm(point.grad), here.loss))
     return state._replace(anchor=state.position if problem.can_repeat else None)
 
 
-def step(problem: Problem, state: State, now: Array) -> State:
-    """From step `now` to the next. A run that has ended stays as it is; one that overflows keeps its last point."""
+def step(problem: Problem, state: State, now: Array, moves: Array = True) -> State:
+    """From step `now` to the next. Unless `moves`, the state stays as it is."""
     objective, here = problem.objective, state.here._replace(step=now)
     updates, memory = problem.stepper.update(objective, here, state.memory)
     params = objective.project([x + update for x, update in zip(here.params, updates, strict=True)])
-    moved = state._replace(here=objective.evaluate(params, now + 1), memory=memory)
+    there = objective.evaluate(select(moves, params, here.params), now + 1)
+    moved = state._replace(here=there, previous=here.params, memory=memory)
     if objective.whole_loss is None:
         moved = _judge(problem, moved, updates)
     else:
         moved = lax.cond((now + 1) % objective.epoch == 0, lambda: _judge(problem, moved, updates), lambda: moved)
-    halted = state._replace(cause=jnp.where(state.running, Cause.NON_FINITE.value, state.cause))
-    return select(state.running & is_finite(moved.here) & (moved.cause != Cause.NON_FINITE), moved, halted)
+    moved = moved._replace(cause=jnp.where(is_finite(there), moved.cause, Cause.NON_FINITE.value))
+    if not objective.is_noisy:  # A point that stayed has just got the same values again, which saves selecting them.
+        state = state._replace(here=there._replace(step=state.here.step))
+    return select(moves, moved, state)
 
 
 def _judge(problem: Problem, state: State, updates: Leaves) -> State:
     whole = problem.on_whole_data(state.here)
     point = problem.point(whole, updates)
     rule_state = None if problem.rule is None else problem.rule.update(state.rule_state, point)
-    cause = problem.verdict(rule_state, point)
+    cause, kept = problem.verdict(rule_state, point), state.kept
     if whole is not state.here:
         cause = jnp.where(is_finite(whole), cause, Cause.NON_FINITE.value)
-    kept = state.kept
     if kept is not None:
-        kept = select(whole.loss <= kept.loss, whole, kept) if problem.keep_best else whole
+        kept = select(is_finite(whole) & ((whole.loss <= kept.loss) | (not problem.keep_best)), whole, kept)
     return state._replace(rule_state=rule_state, cause=cause, kept=kept)
 
 
@@ -72,35 +74,34 @@ def is_finite(here: Evaluation) -> Array:
 
 
 def descend(
-    step: Callable[[State, Array], State],
+    step: Callable[[State, Array, Array], State],
     watch: Callable[[State, Array], State],
-    state: State,
-    now: Array,
-    until: Array,
     note: Callable[[Tree, State, Array], Tree],
-    notes: Tree,
+    carry: tuple[Array, State, Tree],
+    until: Array,
     block: int = 1,
-) -> tuple[State, Tree]:
-    """Step from `now` to `until`, or until nothing runs. `note` adds each new state to `notes`.
+    is_eager: bool = True,
+) -> tuple[Array, State, Tree]:
+    """Take `(now, state, notes)` to step `until`, or until nothing runs. `note` adds each state to the notes.
 
-    `step` and `watch` may be mapped over many runs, which then share this loop and its clock. With `block`
-    above 1, that many steps pass between two tests of the loop's condition.
+    `step(state, now, is_due)` and `watch` may be mapped over many runs, which then share this loop and its clock.
+    The loop tests its condition once every `block` steps; unless `is_eager`, it looks for a live run only at a watch.
     """
-
-    def going(end: Array) -> Callable[[Any], Array]:
-        return lambda carry: (carry[0] < end) & carry[1].running.any()
 
     def up_to_watch(carry: Any) -> Any:
         end = carry[0] + jnp.minimum(WATCH_EVERY - carry[0] % WATCH_EVERY, until - carry[0])
 
-        def one(carry: Any) -> Any:
+        def one(_: Any, carry: Any) -> Any:
             now, state, notes = carry
-            later = now + 1, step(state, now)
-            now, state = later if block == 1 else select(now < end, later, (now, state))
+            is_due = block == 1 or now < end
+            state, now = step(state, now, is_due), now + is_due
             return now, state, note(notes, state, now)
 
-        body = one if block == 1 else lambda carry: lax.fori_loop(0, block, lambda _, carry: one(carry), carry)
-        now, state, notes = lax.while_loop(going(end), body, carry)
+        now, state, notes = lax.while_loop(
+            lambda carry: (carry[0] < end) & (carry[1].running.any() if is_eager else True),
+            lambda carry: one(0, carry) if block == 1 else lax.fori_loop(0, block, one, carry),
+            carry,
+        )
         return now, state if state.anchor is None else watch(state, now), notes
 
-    return lax.while_loop(going(until), up_to_watch, (now, state, notes))[1:]
+    return lax.while_loop(lambda carry: (carry[0] < until) & carry[1].running.any(), up_to_watch, carry)

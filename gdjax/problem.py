@@ -18,6 +18,7 @@ from gdjax.trees import Array, Leaves, Tree, node, static
 
 class State(NamedTuple):
     here: Evaluation
+    previous: Leaves  # The parameters one step earlier, to fall back on.
     memory: Leaves  # The optimizer's.
     rule_state: Tree
     cause: Array

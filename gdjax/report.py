@@ -44,17 +44,26 @@ def current_row(problem: Problem, state: State) -> History:
 
 
 def report(problem: Problem, state: State) -> Report:
-    last, cause = problem.on_whole_data(state.here), state.cause
-    if last is not state.here:
-        assert state.kept is not None
-        fell_back = ~is_finite(last) & (last.step > 0)
-        last, cause = select(fell_back, state.kept, last), jnp.where(fell_back, Cause.NON_FINITE.value, cause)
+    last, cause = _last_finite(problem, state)
     answer, cause = _best(problem, state, last, cause) if problem.keep_best else (last, cause)
     point = problem.point(answer, answer.grad)
     evidence = _evidence(problem, state, last)
     end = None if problem.recorder is None else row(problem, last)
     loss = problem.objective.sign * answer.loss
     return Report(answer.params, loss, norm(point.grad), answer.aux, last.step, cause, evidence, end)
+
+
+def _last_finite(problem: Problem, state: State) -> tuple[Evaluation, Array]:
+    here, objective = state.here, problem.objective
+    overshot = state.cause == Cause.NON_FINITE
+    params, step = select(overshot, (state.previous, here.step - 1), (here.params, here.step))
+    last = objective.evaluate(params, step, whole=True)
+    if objective.whole_loss is None:
+        return select(overshot, last, here), state.cause
+    # Between two epochs only batches are seen, and they may stay finite when the whole data's loss does not.
+    assert state.kept is not None
+    is_lost = ~is_finite(last) & (step > 0)
+    return select(is_lost, state.kept, last), jnp.where(is_lost, Cause.NON_FINITE.value, state.cause)
 
 
 def _best(problem: Problem, state: State, last: Evaluation, cause: Array) -> tuple[Evaluation, Array]:

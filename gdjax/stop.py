@@ -124,7 +124,7 @@ class _Memory(NamedTuple):
     change: Array
     limit: Array
     quiet_steps: Array
-    start_norm: Array
+    flat_below: Array
     largest_push: Array | None
 
 
@@ -147,26 +147,28 @@ class SmallChange(Builtin):
     def init(self, point: Point) -> Tree:
         reference = self.reference(point)
         unknown = jnp.full_like(self.compare(reference, point)[0], jnp.nan)
-        return _Memory(reference, unknown, unknown, jnp.int32(0), norm(point.grad), point.push)
+        # After Gill, Murray and Wright: near a minimum, a change of tol goes with a gradient of about tol^(1/3).
+        start_norm = norm(point.grad)
+        tol = jnp.maximum(
+            jnp.maximum(self.tol.astype(float), self.rtol.astype(float)), float(jnp.finfo(point.loss.dtype).eps)
+        )
+        flat_below = jnp.minimum(jnp.cbrt(tol), 0.1).astype(start_norm.dtype) * jnp.maximum(1, start_norm)
+        return _Memory(reference, unknown, unknown, jnp.int32(0), flat_below, point.push)
 
     def update(self, state: Tree, point: Point) -> Tree:
         change, size, reference = self.compare(state.reference, point)
         limit = self.tol.astype(change.dtype) + self.rtol.astype(change.dtype) * size
         quiet_steps = jnp.where(change <= limit, jnp.minimum(state.quiet_steps + 1, self.patience), 0)
         if point.push is None:
-            return _Memory(reference, change, limit, quiet_steps, state.start_norm, None)
+            return _Memory(reference, change, limit, quiet_steps, state.flat_below, None)
         # Steps that are zero or still growing are an optimizer's pause or warm-up, and say nothing yet.
         waiting = ((point.push == 0) | (point.push > state.largest_push)) & ~norm_within(point.grad, 0)
         quiet_steps = jnp.where(waiting, jnp.minimum(quiet_steps, state.quiet_steps), quiet_steps)
         largest_push = jnp.maximum(state.largest_push, point.push)
-        return _Memory(reference, change, limit, quiet_steps, state.start_norm, largest_push)
+        return _Memory(reference, change, limit, quiet_steps, state.flat_below, largest_push)
 
     def check(self, state: Tree, point: Point) -> Check:
-        # After Gill, Murray and Wright: near a minimum, a change of tol goes with a gradient of about tol^(1/3).
-        tol = jnp.maximum(self.tol, self.rtol).astype(state.start_norm.dtype)
-        factor = jnp.minimum(jnp.cbrt(jnp.maximum(tol, float(jnp.finfo(point.loss.dtype).eps))), 0.1)
-        is_flat = norm_within(point.grad, factor * jnp.maximum(1, state.start_norm))
-        status = jnp.where(is_flat, Status.CONVERGED.value, Status.STALLED.value)
+        status = jnp.where(norm_within(point.grad, state.flat_below), Status.CONVERGED.value, Status.STALLED.value)
         return Check(state.quiet_steps >= self.patience, status, state.change, state.limit)
 
 

@@ -144,7 +144,7 @@ def map_arrays(change: Callable[[Array], Any], tree: Tree) -> Tree:
 
 def select(condition: Array, yes: T, no: T) -> T:
     """`jnp.where` over trees. A leaf that both share passes untouched, so loops need not carry it."""
-    return jax.tree.map(lambda a, b: a if a is b else jax.lax.select(condition, a, b), yes, no)
+    return jax.tree.map(lambda a, b: a if a is b or condition is True else jax.lax.select(condition, a, b), yes, no)
 
 
 def cast_like(tree: T, model: Tree) -> T:

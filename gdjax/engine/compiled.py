@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import SingleDeviceSharding
 
 from gdjax import jaxprs, kernel, report
-from gdjax.engine import elementwise, strategy, tile
+from gdjax.engine import elementwise, strategy
 from gdjax.engine.strategy import Profile, Strategy
 from gdjax.engine.tile import Form, Tile
 from gdjax.objective import STEP
@@ -19,8 +19,8 @@ from gdjax.program import full_precision
 from gdjax.trees import Array, Leaves, Tree, byte_count
 
 _CACHED = 32
-# Without library fusions, which a single kernel cannot call. The wide vectors apply where the CPU has them.
-_ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+# No library fusions, which one kernel cannot call and which are slow along lanes; wide vectors where the CPU has them.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
 
 
 class Signature(NamedTuple):
@@ -54,14 +54,16 @@ def survey(signature: Signature) -> tuple[Profile, State]:
         eqn.primitive.name in ("while", "pure_callback", "io_callback") for eqn in jaxprs.equations(program.jaxpr)
     )
     footprint += byte_count((state, signature.own))
-    return Profile(work, footprint, byte_count(row), elementwise.covers(program.jaxpr), has_loop), state
+    differs = [*signature.form.is_own, *(True for _ in jax.tree.leaves(state)), False]
+    own_product = strategy.largest_own_product(program, differs)
+    return Profile(work, footprint, byte_count(row), own_product, elementwise.covers(program.jaxpr), has_loop), state
 
 
 @functools.lru_cache(_CACHED)
 def stages(signature: Signature, plan: Strategy, device: Any) -> Stages:
     """Compile ahead of time, so that the caller's JAX settings hold whichever thread runs the result."""
     place = SingleDeviceSharding(device)
-    options = _ONE_KERNEL_OPTIONS if plan.elementwise else {}
+    options = _CPU_OPTIONS if device.platform == "cpu" and (plan.one_kernel or plan.width > 1) else {}
 
     def batch(tree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((plan.tiles, plan.width, *leaf.shape), leaf.dtype), tree)
@@ -74,20 +76,18 @@ def stages(signature: Signature, plan: Strategy, device: Any) -> Stages:
             return pool.submit(lowered.compile, options)
 
         state = survey(signature)[1]
-        advance = build(functools.partial(Tile.advance, rows=plan.rows), state, STEP, STEP)
+        advance = build(Tile.advance, state, STEP, STEP)
         begin, finish = build(Tile.begin, list(signature.x0)), build(Tile.finish, state)
         return Stages(begin.result(), advance.result(), finish.result())
 
 
 def _over_tiles(stage: Callable[..., Tree], form: Form, plan: Strategy) -> Callable[..., Tree]:
-    mapping = tile.ELEMENTWISE if plan.elementwise else tile.ALONE if plan.width == 1 else tile.VMAP
-
     def run(shared: Leaves, own: Leaves, lanes: Tree, *clock: Array) -> Tree:
         def one(inputs: Tree) -> Tree:
-            return stage(Tile(form, shared, inputs[0], mapping, plan.block), inputs[1], *clock)
+            return stage(Tile(form, shared, inputs[0], plan), inputs[1], *clock)
 
         if plan.tiles > 1:
             return lax.map(one, (own, lanes))
         return jax.tree.map(lambda leaf: leaf[None], one(jax.tree.map(lambda leaf: leaf[0], (own, lanes))))
 
-    return elementwise.as_one_kernel(run) if plan.elementwise else run
+    return elementwise.as_one_kernel(run) if plan.one_kernel else run

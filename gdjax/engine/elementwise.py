@@ -5,7 +5,7 @@ the last axis of every array, and products become multiplications and sums of wh
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,10 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from gdjax import jaxprs
-from gdjax.trees import Array, Tree
+from gdjax.trees import Array, Leaves, Tree
 
+SMALL_PRODUCT = 4096  # Multiplications in one lane. Above this, a library's matrix product is faster.
+_LARGEST_TRANSPOSE = 2**20
 _POINTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite
     le lgamma digamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or pow real rem round
@@ -32,18 +34,101 @@ class Lanes(NamedTuple):
     array: Array
 
 
-def across_lanes(fun: Callable[..., Tree]) -> Callable[..., Tree]:
-    """Like `jax.vmap(fun, in_axes=-1, out_axes=-1)`."""
+class LanesLast:
+    """Like `jax.vmap(fun, in_axes=-1, out_axes=-1)`. Make it outside the loop, with the arrays that lanes share."""
 
-    def mapped(*args: Tree) -> Tree:
-        leaves = jax.tree.leaves(args)
-        width = leaves[0].shape[-1]
-        one_lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
-        program, shapes = jax.make_jaxpr(fun, return_shape=True)(*one_lane)
-        outputs = _run(program, list(map(Lanes, leaves)), width)
-        return jax.tree.structure(shapes).unflatten(_spread(value, width) for value in outputs)
+    def __init__(self, shared: Leaves, width: int) -> None:
+        self.width = width
+        # A gradient multiplies by the data's transpose, which XLA would otherwise form anew at every step.
+        self.transposes = {id(a): a.T for a in shared if a.ndim == 2 and a.size <= _LARGEST_TRANSPOSE}
 
-    return mapped
+    def __call__(self, fun: Callable[..., Tree]) -> Callable[..., Tree]:
+        def mapped(*args: Tree) -> Tree:
+            one_lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
+            program, shapes = jax.make_jaxpr(fun, return_shape=True)(*one_lane)
+            outputs = self._run(program, list(map(Lanes, jax.tree.leaves(args))))
+            return jax.tree.structure(shapes).unflatten(map(self._spread, outputs))
+
+        return mapped
+
+    def _run(self, program: Any, args: list[Any]) -> list[Any]:
+        return jaxprs.interpret(*jaxprs.unpack(program), args, self._apply)
+
+    def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        if (callee := jaxprs.callee(eqn)) is not None:
+            return self._run(callee, operands)
+        if not any(isinstance(value, Lanes) for value in operands):
+            return jaxprs.bind(eqn, operands)
+        if (array := self._rewrite(eqn, operands)) is not None:
+            return [Lanes(array)]
+        axes = [-1 if isinstance(value, Lanes) else None for value in operands]
+        arrays = [value.array if isinstance(value, Lanes) else value for value in operands]
+        return list(map(Lanes, jax.vmap(lambda *xs: jaxprs.bind(eqn, xs), axes, -1)(*arrays)))
+
+    def _rewrite(self, eqn: Any, operands: list[Any]) -> Array | None:
+        """Rules for the operations where `jax.vmap` would move the lanes to the front."""
+        name, params = eqn.primitive.name, eqn.params
+        shape = (*eqn.outvars[0].aval.shape, self.width) if len(eqn.outvars) == 1 else ()
+        if name in _POINTWISE:
+            return jaxprs.bind(eqn, [_broadcast(self._spread(value), shape) for value in operands])[0]
+        if name == "dot_general":
+            return self._dot(eqn, *operands)
+        if name == "reduce_sum":
+            return self._sum(operands[0].array, params["axes"])
+        if name == "broadcast_in_dim":
+            return lax.broadcast_in_dim(operands[0].array, shape, (*params["broadcast_dimensions"], len(shape) - 1))
+        if name == "reshape" and params["dimensions"] is None:
+            return lax.reshape(operands[0].array, shape)
+        if name == "pad" and not isinstance(operands[1], Lanes):
+            return lax.pad(operands[0].array, operands[1], (*params["padding_config"], (0, 0, 0)))
+        if name == "concatenate":
+            return lax.concatenate(list(map(self._spread, operands)), params["dimension"])
+        return None
+
+    def _dot(self, eqn: Any, left: Any, right: Any) -> Array:
+        (summed, batch), dtype = eqn.params["dimension_numbers"], eqn.outvars[0].aval.dtype
+        if jaxprs.multiplications(eqn) > SMALL_PRODUCT:
+            matrix, lanes, i = (left, right, 0) if isinstance(right, Lanes) else (right, left, 1)
+            if isinstance(matrix, Lanes) or batch[0] or matrix.ndim != 2 or len(summed[i]) != 1:
+                return self._batched_dot(eqn, left, right)
+            rows = matrix if summed[i][0] == 1 else self.transposes.get(id(matrix), matrix.T)
+            columns = jnp.moveaxis(lanes.array, summed[1 - i][0], 0)
+            product = lax.dot_general(rows, columns, (((1,), (0,)), ((), ())), eqn.params["precision"], dtype)
+            return jnp.moveaxis(product, 0, -2) if i else product
+        # Line both sides up as (summed, batch, left's own, right's own, lanes), multiply, and sum.
+        sides, common = [self._spread(left), self._spread(right)], len(summed[0]) + len(batch[0])
+        own = [side.ndim - 1 - common for side in sides]
+        gaps = range(common + own[0], common + sum(own)), range(common, common + own[0])
+        first, second = (
+            jnp.expand_dims(jnp.moveaxis(side.astype(_wide(dtype)), (*summed[i], *batch[i]), range(common)), gaps[i])
+            for i, side in enumerate(sides)
+        )
+        return self._sum(first * second, range(len(summed[0]))).astype(dtype)
+
+    def _batched_dot(self, eqn: Any, left: Any, right: Any) -> Array | None:
+        if self.width > 1:
+            return None
+        sides = [side.array[..., 0] if isinstance(side, Lanes) else side for side in (left, right)]
+        return jaxprs.bind(eqn, sides)[0][..., None]
+
+    def _sum(self, array: Array, axes: Iterable[int]) -> Array:
+        """By halves. LLVM vectorises a sum across lanes only if it unrolls it, and it unrolls only short ones."""
+        dtype, array = array.dtype, array.astype(_wide(array.dtype))
+        if self.width == 1:
+            return lax.reduce_sum(array, tuple(axes)).astype(dtype)
+        for axis in sorted(axes, reverse=True):
+            leftovers = []
+            while (length := array.shape[axis]) >= 8:
+                low, high = (lax.slice_in_dim(array, at, at + length // 2, axis=axis) for at in (0, length // 2))
+                leftovers += [lax.index_in_dim(array, length - 1, axis, keepdims=False)] if length % 2 else []
+                array = low + high
+            array = functools.reduce(lax.add, leftovers, lax.reduce_sum(array, (axis,)))
+        return array.astype(dtype)
+
+    def _spread(self, value: Any) -> Array:
+        if isinstance(value, Lanes):
+            return value.array
+        return lax.broadcast_in_dim(value, (*jnp.shape(value), self.width), range(jnp.ndim(value)))
 
 
 def covers(jaxpr: Any) -> bool:
@@ -75,58 +160,9 @@ def _is_simple(eqn: Any) -> bool:
     return not eqn.effects and (name in _POINTWISE or name in _OTHER_SIMPLE or jaxprs.callee(eqn) is not None)
 
 
-def _run(program: Any, args: list[Any], width: int) -> list[Any]:
-    return jaxprs.interpret(*jaxprs.unpack(program), args, functools.partial(_apply, width))
-
-
-def _apply(width: int, eqn: Any, operands: list[Any]) -> list[Any]:
-    name, params = eqn.primitive.name, eqn.params
-    if (callee := jaxprs.callee(eqn)) is not None:
-        return _run(callee, operands, width)
-    if name == "dot_general":
-        return [_dot(eqn, *operands)]
-    if not any(isinstance(value, Lanes) for value in operands):
-        return jaxprs.bind(eqn, operands)
-    shape = (*eqn.outvars[0].aval.shape, width) if eqn.outvars else ()
-    if name in _POINTWISE:
-        return [Lanes(*jaxprs.bind(eqn, [_broadcast(_spread(value, width), shape) for value in operands]))]
-    if name == "broadcast_in_dim":
-        return [
-            Lanes(lax.broadcast_in_dim(operands[0].array, shape, (*params["broadcast_dimensions"], len(shape) - 1)))
-        ]
-    if name == "reshape" and params["dimensions"] is None:
-        return [Lanes(lax.reshape(operands[0].array, shape))]
-    if name == "pad" and not isinstance(operands[1], Lanes):
-        return [Lanes(lax.pad(operands[0].array, operands[1], (*params["padding_config"], (0, 0, 0))))]
-    if name == "concatenate":
-        return [Lanes(lax.concatenate([_spread(value, width) for value in operands], params["dimension"]))]
-    axes = [-1 if isinstance(value, Lanes) else None for value in operands]
-    arrays = [value.array if isinstance(value, Lanes) else value for value in operands]
-    return list(map(Lanes, jax.vmap(lambda *xs: jaxprs.bind(eqn, xs), axes, -1)(*arrays)))
-
-
-def _dot(eqn: Any, left: Any, right: Any) -> Any:
-    """Line both sides up as (summed, batch, left's own, right's own, lanes), multiply, and sum."""
-    summed, batch = eqn.params["dimension_numbers"]
-    dtype = eqn.outvars[0].aval.dtype
-    wide = jnp.float32 if dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating) else dtype
-    sides = [value.array if isinstance(value, Lanes) else jnp.asarray(value)[..., None] for value in (left, right)]
-    shared = len(summed[0]) + len(batch[0])
-    own = [side.ndim - 1 - shared for side in sides]
-    gaps = range(shared + own[0], shared + sum(own)), range(shared, shared + own[0])
-    first, second = (
-        jnp.expand_dims(jnp.moveaxis(side.astype(wide), (*summed[i], *batch[i]), range(shared)), tuple(gaps[i]))
-        for i, side in enumerate(sides)
-    )
-    product = jnp.sum(first * second, axis=tuple(range(len(summed[0])))).astype(dtype)
-    return Lanes(product) if isinstance(left, Lanes) or isinstance(right, Lanes) else product[..., 0]
-
-
-def _spread(value: Any, width: int) -> Array:
-    if isinstance(value, Lanes):
-        return value.array
-    shape = jnp.shape(value)
-    return lax.broadcast_in_dim(value, (*shape, width), range(len(shape)))
+def _wide(dtype: Any) -> Any:
+    """XLA accumulates half precision in float32."""
+    return jnp.float32 if dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:

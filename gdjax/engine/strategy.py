@@ -7,10 +7,11 @@ from typing import Any
 from jax.extend import core
 
 from gdjax import jaxprs
+from gdjax.engine.elementwise import SMALL_PRODUCT
 
 _SMALL_WORK = 6000  # Above this many operations a step, real matrix products beat the elementwise rewrite.
-_VECTOR_WIDTH = 64  # Enough independent vectors to hide latency, few enough to stay in the first-level cache.
-_CACHE_BYTES = 2**19
+_VECTOR_WIDTH = 128  # Enough independent vectors to hide latency, few enough to stay in the first-level cache.
+_CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
 _GPU_WORK = 2**31  # Operations a step that keep a GPU busy; more lanes than that only make a step slower.
 _HISTORY_BYTES = 2**22
 
@@ -22,6 +23,7 @@ class Profile:
     work: int  # Arithmetic operations, roughly.
     footprint: int  # Bytes of all the values it computes.
     row_bytes: int  # Of a row of history; 0 with none.
+    own_product: int  # Multiplications in the largest product whose two sides both differ by lane.
     is_simple: bool  # Whether the elementwise rewrite covers it.
     has_loop: bool  # Whether it holds a loop of unknown length, so that `work` is only a floor.
 
@@ -31,6 +33,7 @@ class Strategy:
     width: int  # Lanes that step together.
     tiles: int = 1  # Tiles in one call, one after another.
     elementwise: bool = False
+    one_kernel: bool = False  # Whether to ask XLA for a single function.
     block: int = 1  # Masked steps between two tests of the loop's condition.
     rows: int = 0  # Of history in one call.
     shrinks: bool = False  # Whether to compile narrower tiles as lanes finish.
@@ -58,11 +61,17 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
         is_light = width * profile.work < _GPU_WORK // 8 and not profile.has_loop
         strategy = Strategy(width, block=32 if is_light else 1, shrinks=True)
     elif profile.is_simple and profile.work <= _SMALL_WORK:
-        width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 32 if lanes <= 8192 else 128)
-        strategy = Strategy(width, tiles, elementwise=True)
+        width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 16 if lanes <= 8192 else 64)
+        strategy = Strategy(width, tiles, elementwise=True, one_kernel=True)
     else:
         width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
-        strategy = Strategy(width if width >= 4 else 1)
+        # Rows of lanes pay from a few vectors' length on; matrices of a lane's own are best multiplied one by one.
+        if profile.is_simple and width >= 32 and profile.own_product <= SMALL_PRODUCT:
+            strategy = Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
+        elif width >= 16:
+            strategy = Strategy(width // 4)
+        else:
+            strategy = Strategy(1, elementwise=profile.is_simple)
     rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 1), 4096)
     return replace(strategy, rows=rows)
 
@@ -77,8 +86,7 @@ def measure(jaxpr: Any) -> tuple[int, int]:
             work += eqn.params.get("length", 1) * sum(cost for cost, _ in inner)
             footprint += sum(size for _, size in inner)
         elif eqn.primitive.name == "dot_general":
-            summed = eqn.params["dimension_numbers"][0][0]
-            work += sizes[0] * math.prod(eqn.invars[0].aval.shape[axis] for axis in summed)
+            work += jaxprs.multiplications(eqn)
         elif eqn.primitive.name == "conv_general_dilated":
             kernel = eqn.invars[1].aval
             work += sizes[0] * kernel.size // kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
@@ -89,6 +97,24 @@ def measure(jaxpr: Any) -> tuple[int, int]:
                 size * var.aval.dtype.itemsize for size, var in zip(sizes, eqn.outvars, strict=True) if size
             )
     return work, footprint
+
+
+def largest_own_product(program: Any, differs: list[bool]) -> int:
+    """`differs` says which of the program's inputs differ by lane."""
+    sizes = [0]
+
+    def run(program: Any, inputs: list[bool]) -> list[bool]:
+        jaxpr, consts = jaxprs.unpack(program)
+        return jaxprs.interpret(jaxpr, [False] * len(consts), inputs, apply, lambda _: False)
+
+    def apply(eqn: Any, inputs: list[bool]) -> list[bool]:
+        if eqn.primitive.name == "dot_general" and all(inputs):
+            sizes.append(jaxprs.multiplications(eqn))
+        callee = jaxprs.callee(eqn)
+        return [any(inputs)] * len(eqn.outvars) if callee is None else run(callee, inputs)
+
+    run(program, differs)
+    return max(sizes)
 
 
 def _power_of_two(limit: int) -> int:

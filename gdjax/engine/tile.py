@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from gdjax import kernel, report
-from gdjax.engine import elementwise
+from gdjax.engine.elementwise import LanesLast
+from gdjax.engine.strategy import Strategy
 from gdjax.history import History
 from gdjax.problem import Problem, State
 from gdjax.trees import Array, Leaves, Swept, Tree
@@ -34,61 +35,60 @@ def take_apart(problem: Problem) -> tuple[Form, Leaves, list[Swept]]:
     return Form(treedef, is_own), shared, [leaf for leaf in leaves if isinstance(leaf, Swept)]
 
 
-@dataclass(frozen=True)
-class Mapping:
-    """A way to run a function over lanes, and the axis where it wants them. None stands for a lone run."""
-
-    across: Callable[[Callable[..., Tree]], Callable[..., Tree]]
-    axis: int | None
-
-    def inward(self, tree: Tree) -> Tree:
-        return jax.tree.map(lambda leaf: leaf[0] if self.axis is None else jnp.moveaxis(leaf, 0, self.axis), tree)
-
-    def outward(self, tree: Tree, depth: int = 0) -> Tree:
-        """Lanes first again. `depth` counts the axes that were put in front of the lanes since."""
-        axis = depth if self.axis == 0 else self.axis
-        return jax.tree.map(lambda leaf: leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0), tree)
-
-
-ALONE = Mapping(lambda fun: fun, None)
-VMAP = Mapping(jax.vmap, 0)
-ELEMENTWISE = Mapping(elementwise.across_lanes, -1)
-
-
 class Tile:
-    """Every argument and result of a stage has the lanes in front."""
+    """Every argument and result of a stage has its `plan.width` lanes in front."""
 
-    def __init__(self, form: Form, shared: Leaves, own: Leaves, mapping: Mapping, block: int = 1) -> None:
-        self.form, self.shared, self.mapping, self.block = form, shared, mapping, block
-        self.own = mapping.inward(own)
+    def __init__(self, form: Form, shared: Leaves, own: Leaves, plan: Strategy) -> None:
+        self.form, self.shared, self.plan = form, shared, plan
+        # How to map a function over the lanes, and the axis where it wants them.
+        self.across: Callable[..., Any] = jax.vmap
+        self.axis: int | None = 0
+        if plan.elementwise:
+            self.across, self.axis = LanesLast(shared, plan.width), -1
+        elif plan.width == 1:
+            self.across, self.axis = lambda fun: fun, None
+        self.own = self._inward(own)
         self.recorder = form.problem(shared, own).recorder
 
     def begin(self, x0: Leaves) -> tuple[State, History | None]:
-        state = self._each(kernel.start)(self.mapping.inward(x0))
+        state = self._each(kernel.start)(self._inward(x0))
         row = None if self.recorder is None else self._each(report.current_row)(state)
-        return self.mapping.outward((state, row))
+        return self._outward((state, row))
 
-    def advance(self, state: State, now: Array, until: Array, rows: int) -> tuple[State, History | None]:
-        """Also returns the `rows` rows of history after step `now`, valid as far as each lane got."""
-        state = self.mapping.inward(state)
-        note, notes = self._notebook(state, now, rows)
-        step, watch = self._each(kernel.step), self._each(kernel.watch)
-        state, notes = kernel.descend(step, watch, state, now, until, note, notes, self.block)
-        return self.mapping.outward(state), self.mapping.outward(notes, depth=1)
+    def advance(self, state: State, now: Array, until: Array) -> tuple[State, History | None]:
+        """Also returns `plan.rows` rows of history after step `now`, valid as far as each lane got."""
+        state = self._inward(state)
+        note, notes = self._notebook(state, now)
+        step, watch = self._each(self._step), self._each(kernel.watch)
+        is_eager = self.plan.width == 1 or not self.plan.one_kernel
+        _, state, notes = kernel.descend(step, watch, note, (now, state, notes), until, self.plan.block, is_eager)
+        return self._outward(state), self._outward(notes, depth=1)
 
     def finish(self, state: State) -> report.Report:
-        return self.mapping.outward(self._each(report.report)(self.mapping.inward(state)))
+        return self._outward(self._each(report.report)(self._inward(state)))
+
+    def _step(self, problem: Problem, state: State, now: Array, is_due: Array) -> State:
+        """A lone run leaves the loop as soon as it ends, so it needs no mask."""
+        return kernel.step(problem, state, now, self.plan.width == self.plan.block == 1 or state.running & is_due)
 
     def _each(self, fun: Callable[..., Tree]) -> Callable[..., Tree]:
         def mapped(state: Tree, *clock: Array) -> Tree:
             def lane(own: Leaves, state: Tree) -> Tree:
                 return fun(self.form.problem(self.shared, own), state, *clock)
 
-            return self.mapping.across(lane)(self.own, state)
+            return self.across(lane)(self.own, state)
 
         return mapped
 
-    def _notebook(self, state: State, first: Array, rows: int) -> tuple[Callable[..., Tree], Tree]:
+    def _inward(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[0] if self.axis is None else jnp.moveaxis(leaf, 0, self.axis), tree)
+
+    def _outward(self, tree: Tree, depth: int = 0) -> Tree:
+        """Lanes in front again. `depth` counts the axes that were put before all others since."""
+        axis = depth if self.axis == 0 else self.axis
+        return jax.tree.map(lambda leaf: leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0), tree)
+
+    def _notebook(self, state: State, first: Array) -> tuple[Callable[..., Tree], Tree]:
         if self.recorder is None:
             return lambda *_: None, None
         every, read = self.recorder.every, self._each(report.current_row)
@@ -102,4 +102,4 @@ class Tile:
                 lambda column, cell: lax.dynamic_update_index_in_dim(column, cell, index, 0), notes, row
             )
 
-        return note, jax.tree.map(lambda cell: jnp.broadcast_to(cell, (rows, *cell.shape)), blank)
+        return note, jax.tree.map(lambda cell: jnp.broadcast_to(cell, (self.plan.rows, *cell.shape)), blank)

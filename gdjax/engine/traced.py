@@ -13,6 +13,7 @@ from jax import lax
 from gdjax.call import Call
 from gdjax.engine import tile
 from gdjax.engine.machine import host_bytes
+from gdjax.engine.strategy import Strategy
 from gdjax.engine.tile import Form, Tile
 from gdjax.history import History, padding
 from gdjax.problem import State
@@ -40,21 +41,21 @@ def solve(call: Call, constant: bool = False) -> tuple[Report, History | None]:
         inputs = shared, call.grid.by_lane(own, lanes), call.grid.by_lane(call.x0, lanes)
         inputs = lax.stop_gradient(inputs) if constant else inputs
         rows = -(-call.max_steps // problem.recorder.every) if problem.recorder else None
-        parts.append(_program(form, call.grid.is_sweep, rows)(*inputs, np.int32(call.max_steps)))
+        parts.append(_program(form, rows)(*inputs, np.int32(call.max_steps)))
     if len(parts) == 1:
         return parts[0]
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[np.argsort(np.concatenate(order))], *parts)
 
 
 @functools.lru_cache(32)
-def _program(form: Form, is_sweep: bool, rows: int | None) -> Any:
+def _program(form: Form, rows: int | None) -> Any:
     @jax.jit
     def run(shared: Leaves, own: Leaves, x0: Leaves, max_steps: Array) -> tuple[Report, History | None]:
         block = 1 if jax.default_backend() == "cpu" else 32
-        lanes = Tile(form, shared, own, tile.VMAP if is_sweep else tile.ALONE, block)
+        lanes = Tile(form, shared, own, Strategy(len(x0[0]), block=block, rows=_ROWS))
         state, first = lanes.begin(x0)
         if rows is None:
-            return lanes.finish(lanes.advance(state, jnp.int32(0), max_steps, 0)[0]), None
+            return lanes.finish(lanes.advance(state, jnp.int32(0), max_steps)[0]), None
         return _with_history(lanes, state, first, max_steps, rows)
 
     return run
@@ -71,7 +72,7 @@ def _with_history(lanes: Tile, state: State, first: Tree, max_steps: Array, rows
     span = min(_ROWS * every, 2**31 - 1)
 
     def stretch(state: State, now: Array) -> tuple[State, Tree]:
-        return lanes.advance(state, now, now + jnp.minimum(span, max_steps - now), _ROWS)
+        return lanes.advance(state, now, now + jnp.minimum(span, max_steps - now))
 
     state, notes = lax.scan(stretch, state, jnp.asarray(np.arange(max(-(-rows // _ROWS), 1)) * span, jnp.int32))
     report = lanes.finish(state)
