@@ -59,7 +59,7 @@ class Grid:
 
     def position(self, axis: str, lanes: Array) -> Array:
         stride = math.prod(self.shape[list(self.sizes).index(axis) + 1 :])
-        return lanes // stride % self.sizes[axis]
+        return lanes // stride - lanes // (stride * self.sizes[axis]) * self.sizes[axis]  # NumPy's % is far slower.
 
     def by_lane(self, leaves: Leaves, lanes: Array) -> Leaves:
         """Each leaf's value in each of `lanes`."""
@@ -67,7 +67,7 @@ class Grid:
         def values(leaf: Any) -> Array:
             xp = jnp if is_traced(getattr(leaf, "values", leaf)) else np
             if not isinstance(leaf, Swept):
-                return xp.broadcast_to(leaf, (len(lanes), *leaf.shape))
+                return xp.broadcast_to(leaf, (*lanes.shape, *leaf.shape))
             return xp.asarray(leaf.values).take(self.position(leaf.axis, lanes), axis=0).astype(example(leaf).dtype)
 
         return list(map(values, leaves))

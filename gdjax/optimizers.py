@@ -83,6 +83,13 @@ class Optax:
     def update(self, objective: Objective, here: Evaluation, memory: Leaves) -> tuple[Leaves, Leaves]:
         return self.later(memory, objective, here)
 
+    def counters(self) -> list[int]:
+        """The places in the memory that hold a whole number which depends on nothing but the steps taken."""
+        memory = self.first.outputs
+        at_first, later = self.first.sources(), self.later.sources()[len(self.later.outputs[0]) :]
+        is_count = [leaf.shape == () and leaf.dtype == jnp.int32 for leaf in memory]
+        return [i for i in range(len(memory)) if is_count[i] and not at_first[i] and later[i] <= {i}]
+
 
 _OTHER_POINT = "reports another point than the one it differentiates"
 _REFUSED = {

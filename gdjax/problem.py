@@ -1,6 +1,6 @@
 """What the kernel works on: a `Problem` that stays, and a `State` that changes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,15 @@ class State(NamedTuple):
     cause: Array
     kept: Evaluation | None  # The best point; or, with minibatches, the last that was finite on the whole data.
     anchor: Leaves | None  # The position at the last look for a repeat.
-    origin: tuple[Array, Array, Array]  # The start's loss, gradient norm and first batch's loss.
+    origin: Any  # The start's loss, gradient norm and first batch's loss.
 
     @property
     def running(self) -> Array:
         return self.cause == Cause.RUNNING.value
+
+    def without_origin(self) -> "State":
+        """What a step needs."""
+        return self._replace(origin=None)
 
     @property
     def position(self) -> Leaves:

@@ -16,7 +16,7 @@ from gdjax.engine.tile import Form, Tile
 from gdjax.objective import STEP
 from gdjax.problem import State
 from gdjax.program import full_precision
-from gdjax.trees import Array, Leaves, Tree, byte_count
+from gdjax.trees import Array, Leaves, Tree, byte_count, example
 
 _CACHED = 32
 # No library fusions, which one kernel cannot call and which are slow along lanes; wide vectors where the CPU has them.
@@ -31,6 +31,13 @@ class Signature(NamedTuple):
     own: tuple[Any, ...]
     x0: tuple[Any, ...]
     x64: bool
+    random_bits: bool
+
+    @classmethod
+    def of(cls, form: Form, shared: Leaves, own: Leaves, x0: Leaves) -> "Signature":
+        config: Any = jax.config
+        shapes = [tuple(map(example, leaves)) for leaves in (shared, own, x0)]
+        return cls(form, shapes[0], shapes[1], shapes[2], config.jax_enable_x64, config.jax_threefry_partitionable)
 
 
 class Stages(NamedTuple):
@@ -62,22 +69,23 @@ def survey(signature: Signature) -> tuple[Profile, State]:
 @functools.lru_cache(_CACHED)
 def stages(signature: Signature, plan: Strategy, device: Any) -> Stages:
     """Compile ahead of time, so that the caller's JAX settings hold whichever thread runs the result."""
-    place = SingleDeviceSharding(device)
+    place, state = SingleDeviceSharding(device), survey(signature)[1]
     options = _CPU_OPTIONS if device.platform == "cpu" and (plan.one_kernel or plan.width > 1) else {}
-
-    def batch(tree: Tree) -> Tree:
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((plan.tiles, plan.width, *leaf.shape), leaf.dtype), tree)
+    brief = {"xla_backend_optimization_level": 0} if plan.brief_ends else {}
 
     with ThreadPoolExecutor(2) as pool, full_precision():
 
-        def build(stage: Callable[..., Tree], lanes: Tree, *clock: Any) -> Future[Any]:
-            program = jax.jit(_over_tiles(stage, signature.form, plan), in_shardings=place, out_shardings=place)
-            lowered = program.lower(list(signature.shared), batch(list(signature.own)), batch(lanes), *clock)
-            return pool.submit(lowered.compile, options)
+        def build(stage: Callable[..., Tree], plan: Strategy, options: Any, lanes: Tree, *clock: Any) -> Future[Any]:
+            def tiled(leaf: Any) -> Any:
+                return jax.ShapeDtypeStruct((plan.tiles, plan.width, *leaf.shape), leaf.dtype)
 
-        state = survey(signature)[1]
-        advance = build(Tile.advance, state, STEP, STEP)
-        begin, finish = build(Tile.begin, list(signature.x0)), build(Tile.finish, state)
+            program = jax.jit(_over_tiles(stage, signature.form, plan), in_shardings=place, out_shardings=place)
+            inputs = jax.tree.map(tiled, (list(signature.own), lanes))
+            return pool.submit(program.lower(list(signature.shared), *inputs, *clock).compile, options)
+
+        advance = build(Tile.advance, plan, options, state.without_origin(), STEP, STEP)
+        begin = build(Tile.begin, plan.untiled(), options | brief, list(signature.x0))
+        finish = build(Tile.finish, plan.untiled(), options | brief, state)
         return Stages(begin.result(), advance.result(), finish.result())
 
 

@@ -1,6 +1,5 @@
 """The host's loop: advance all live lanes by a stretch, drop those that ended, and look up."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,19 +8,15 @@ import jax
 import numpy as np
 
 from gdjax.call import Call
-from gdjax.engine import team as stage
 from gdjax.engine.machine import Machine, host_bytes
 from gdjax.engine.monitor import Monitor
-from gdjax.engine.team import Done, Team
+from gdjax.engine.pacing import Pacer
+from gdjax.engine.team import Batch, Done, Team, scatter
 from gdjax.history import Log, Scroll
 from gdjax.prune import Halving
 from gdjax.report import Report
 from gdjax.status import Cause
-from gdjax.trees import Array, Tree, byte_count
-
-_CALL_SECONDS = 0.25  # The longest that Ctrl-C waits for a device.
-_STRETCH_SECONDS = 0.5
-_VISIT_WORK = 20_000  # Operations that repay a lane's trip from the host and back.
+from gdjax.trees import Array, byte_count
 
 
 class Run:
@@ -35,8 +30,7 @@ class Run:
             team.allocate()
         self.scroll = Scroll()
         self._pool = ThreadPoolExecutor(machine.workers, "gdjax")
-        self._paces: dict[Team, float] = {}
-        self._last_length = 0
+        self._pacers = {team: Pacer(team) for team in self.teams}
 
     def __enter__(self) -> "Run":
         return self
@@ -46,7 +40,7 @@ class Run:
 
     def begin(self) -> None:
         for team in self.teams:
-            self._absorb(team, self.everywhere(team, stage.begin, np.arange(team.size)))
+            self._absorb(team, self.everywhere(team, Batch.begin, np.arange(team.size)))
 
     def descend(self, prune: Halving | None, snapshot: Callable[[], Any]) -> Cause:
         """Run to the end. Returns what ended the lanes that were still running."""
@@ -63,20 +57,22 @@ class Run:
                 continue
             # Lanes are ahead only after an interruption. The others catch up, so that all share one clock.
             until = int(ahead[ahead > now].min(initial=self.call.max_steps))
-            until = min(until, now + self._stretch(now, live), prune.next_cut(now) if prune else until)
+            lengths = [
+                self._pacers[team].stretch(now, len(m)) for team, m in zip(self.teams, live, strict=True) if len(m)
+            ]
+            until = min(until, now + min(self.machine.gather(min(lengths))), prune.next_cut(now) if prune else until)
             for team, members, at in zip(self.teams, live, steps, strict=True):
-                self._absorb(team, self.everywhere(team, stage.advance, members[at == now], now, until))
-            self._last_length = until - now
+                self._absorb(team, self.everywhere(team, Batch.advance, members[at == now], now, until))
             self.monitor.look(until, self.teams, snapshot)
 
     def report(self) -> Report:
         """Of all lanes, in the grid's order."""
         whole = None
         for team in self.teams:
-            for done in self.everywhere(team, stage.finish, np.arange(team.size)):
+            for done in self.everywhere(team, Batch.finish, np.arange(team.size)):
                 if whole is None:
                     whole = jax.tree.map(lambda a: np.empty((self.call.grid.size, *a.shape[1:]), a.dtype), done.output)
-                _scatter(whole, team.lanes[done.members], done.output)
+                scatter(whole, team.lanes[done.members], done.output)
         assert whole is not None
         return whole
 
@@ -92,17 +88,17 @@ class Run:
         return [done for share in machine.gather(list(self._here(team, work, mine, *args))) for done in share]
 
     def _here(self, team: Team, work: Callable[..., Done], members: Array, *args: Any) -> Iterator[Done]:
-        def attempt(job: Callable[[], Done]) -> Done | Exception | None:
+        def attempt(batch: Batch) -> Done | Exception | None:
             try:
-                return None if work is stage.advance and self.monitor.cause() else job()
+                return None if work is Batch.advance and self.monitor.cause() else work(batch, *args)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
                 return error
 
-        jobs = team.jobs(work, members, *args) if len(members) else []
+        batches = team.batches(members)
         finished, failure = [members[:0]], None
-        for done in (map if len(jobs) == 1 else self._pool.map)(attempt, jobs):
+        for done in (map if len(batches) == 1 else self._pool.map)(attempt, batches):
             if isinstance(done, Exception):
                 failure = done
             elif done:
@@ -116,35 +112,12 @@ class Run:
     def _absorb(self, team: Team, results: Iterable[Done]) -> None:
         paces = []
         for done in results:
-            _scatter(team.state, done.members, done.output)
+            scatter(team.state, done.members, done.output)
             paces.append(done.pace)
             if done.rows:
                 self.scroll.append(*done.rows)
         if any(paces):
-            self._paces[team] = max(paces)
-
-    def _stretch(self, now: int, live: list[Array]) -> int:
-        """Steps until the next look: short enough to answer soon and to drop ended lanes, long enough to repay the trip."""
-        busy = [(team, len(members)) for team, members in zip(self.teams, live, strict=True) if len(members)]
-        length = min(self._stretch_for(team, count, now) for team, count in busy)
-        return min(self.machine.gather(max(int(length), 1)))
-
-    def _stretch_for(self, team: Team, lanes: int, now: int) -> float:
-        plan, profile, workers = team.plan, team.profile, self.machine.workers * self.machine.processes
-        tiles = math.ceil(lanes / plan.width / workers)  # For each worker.
-        guess = math.inf if profile.has_loop else 1e-9 * profile.work * plan.width / (8 if plan.elementwise else 1)
-        pace = self._paces.get(team, guess)
-        worthwhile = max(_VISIT_WORK // profile.work, 8, plan.block)
-        limits = [_CALL_SECONDS / pace / min(tiles, plan.tiles), max(_STRETCH_SECONDS / pace / tiles, worthwhile)]
-        if plan.width > 1 and (tiles > 1 or plan.shrinks):
-            limits.append(max(worthwhile, now // 3))
-        if self._last_length:
-            limits.append(max(16 * self._last_length, now))
-        else:
-            limits.append(1024)
-        if recorder := team.problem.recorder:
-            limits.append(plan.rows * recorder.every - now % recorder.every)
-        return min(limits)
+            self._pacers[team].pace = max(paces)
 
     def _cut(self, prune: Halving, now: int) -> bool:
         """Prune, unless that was done at this step before an interruption. Returns whether any lane ended."""
@@ -155,7 +128,7 @@ class Run:
         live = [(team, np.flatnonzero(team.state.running)) for team in self.teams]
         losses = np.empty(self.call.grid.size)
         for team, members in live:
-            for done in self.everywhere(team, stage.finish, members):
+            for done in self.everywhere(team, Batch.finish, members):
                 losses[team.lanes[done.members]] = team.problem.objective.sign * done.output.loss
         lanes = np.sort(np.concatenate([team.lanes[members] for team, members in live]))
         losers = lanes[prune.losers(losses[lanes])]
@@ -165,11 +138,6 @@ class Run:
 
     def _history_is_full(self) -> Cause:
         return Cause.MEMORY if self.scroll.bytes > _history_limit() else Cause.RUNNING
-
-
-def _scatter(whole: Tree, places: Array, part: Tree) -> None:
-    for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-        target[places] = values
 
 
 def _history_limit() -> float:

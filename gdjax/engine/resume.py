@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.engine import team as stage
 from gdjax.engine.host import Run
-from gdjax.engine.team import Team
+from gdjax.engine.team import Batch, Team
 from gdjax.history import History
 from gdjax.optimizers import Descent
 from gdjax.program import Program
@@ -65,7 +64,7 @@ def _restore_team(run: Run, team: Team, saved: dict[str, Any]) -> None:
             target[...] = values
     if not team.problem.objective.is_noisy:  # A change, such as a penalty's weight, may not show at the start.
         here, live = team.state.here, np.flatnonzero(team.state.running)
-        for done in run.everywhere(team, stage.begin, live[:: len(live) // 64 + 1], here.params):
+        for done in run.everywhere(team, Batch.begin, live[:: len(live) // 64 + 1], here.params):
             floor = tolerance**1.5 * np.abs(team.state.origin[0][done.members].astype(float))
             same = _close(done.output.here.loss, here.loss[done.members], 10 * tolerance, floor)
             _require(same, "fun or args differs, since the saved point has another loss")

@@ -13,6 +13,7 @@ _SMALL_WORK = 6000  # Above this many operations a step, real matrix products be
 _VECTOR_WIDTH = 128  # Enough independent vectors to hide latency, few enough to stay in the first-level cache.
 _CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
 _GPU_WORK = 2**31  # Operations a step that keep a GPU busy; more lanes than that only make a step slower.
+_BRIEF_WORK = 2**21
 _HISTORY_BYTES = 2**22
 
 
@@ -37,10 +38,15 @@ class Strategy:
     block: int = 1  # Masked steps between two tests of the loop's condition.
     rows: int = 0  # Of history in one call.
     shrinks: bool = False  # Whether to compile narrower tiles as lanes finish.
+    brief_ends: bool = False  # Whether the first and last stage are too short to repay optimised code.
 
     @property
     def capacity(self) -> int:
         return self.width * self.tiles
+
+    def untiled(self) -> "Strategy":
+        """For the stages without a loop, which compile sooner as one wide tile."""
+        return replace(self, width=self.capacity, tiles=1)
 
     def for_lanes(self, lanes: int) -> "Strategy":
         """The narrowest of a few widths that holds `lanes`."""
@@ -61,7 +67,7 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
         is_light = width * profile.work < _GPU_WORK // 8 and not profile.has_loop
         strategy = Strategy(width, block=32 if is_light else 1, shrinks=True)
     elif profile.is_simple and profile.work <= _SMALL_WORK:
-        width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 16 if lanes <= 8192 else 64)
+        width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 1 if lanes <= 256 else 16 if lanes <= 8192 else 64)
         strategy = Strategy(width, tiles, elementwise=True, one_kernel=True)
     else:
         width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
@@ -73,7 +79,7 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
         else:
             strategy = Strategy(1, elementwise=profile.is_simple)
     rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 1), 4096)
-    return replace(strategy, rows=rows)
+    return replace(strategy, rows=rows, brief_ends=platform == "cpu" and lanes * profile.work <= _BRIEF_WORK)
 
 
 def measure(jaxpr: Any) -> tuple[int, int]:

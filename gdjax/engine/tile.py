@@ -12,8 +12,11 @@ from gdjax import kernel, report
 from gdjax.engine.elementwise import LanesLast
 from gdjax.engine.strategy import Strategy
 from gdjax.history import History
+from gdjax.optimizers import Optax
 from gdjax.problem import Problem, State
 from gdjax.trees import Array, Leaves, Swept, Tree
+
+_LOWEST = -(2**31)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,9 @@ class Tile:
         elif plan.width == 1:
             self.across, self.axis = lambda fun: fun, None
         self.own = self._inward(own)
-        self.recorder = form.problem(shared, own).recorder
+        problem = form.problem(shared, own)
+        self.recorder = problem.recorder
+        self.counters = problem.stepper.counters() if isinstance(problem.stepper, Optax) else []
 
     def begin(self, x0: Leaves) -> tuple[State, History | None]:
         state = self._each(kernel.start)(self._inward(x0))
@@ -59,7 +64,7 @@ class Tile:
         """Also returns `plan.rows` rows of history after step `now`, valid as far as each lane got."""
         state = self._inward(state)
         note, notes = self._notebook(state, now)
-        step, watch = self._each(self._step), self._each(kernel.watch)
+        step, watch = self._step, self._each(kernel.watch)
         is_eager = self.plan.width == 1 or not self.plan.one_kernel
         _, state, notes = kernel.descend(step, watch, note, (now, state, notes), until, self.plan.block, is_eager)
         return self._outward(state), self._outward(notes, depth=1)
@@ -67,9 +72,17 @@ class Tile:
     def finish(self, state: State) -> report.Report:
         return self._outward(self._each(report.report)(self._inward(state)))
 
-    def _step(self, problem: Problem, state: State, now: Array, is_due: Array) -> State:
-        """A lone run leaves the loop as soon as it ends, so it needs no mask."""
-        return kernel.step(problem, state, now, self.plan.width == self.plan.block == 1 or state.running & is_due)
+    def _step(self, state: State, now: Array, is_due: Array) -> State:
+        if self.plan.width == self.plan.block == 1:  # A lone run leaves the loop as soon as it ends.
+            return self._each(kernel.step)(state, now)
+        # Live lanes agree on the optimizer's counters, so what follows from them, like Adam's powers, is computed once.
+        counters = {i: jnp.max(state.memory[i], where=state.running, initial=_LOWEST) for i in self.counters}
+
+        def masked(problem: Problem, state: State) -> State:
+            memory = [counters.get(i, leaf) for i, leaf in enumerate(state.memory)]
+            return kernel.step(problem, state._replace(memory=memory), now, state.running & is_due)
+
+        return self._each(masked)(state)
 
     def _each(self, fun: Callable[..., Tree]) -> Callable[..., Tree]:
         def mapped(state: Tree, *clock: Array) -> Tree:
