@@ -34,9 +34,9 @@ def along(values: Tree, at: Any) -> Tree:
     return values[at] if is_labels(values) else map_arrays(lambda leaf: leaf[at], values)
 
 
-def costs(runs: Any) -> Array:
-    """The losses, signed so that lower is better."""
-    return np.asarray(runs.loss, float) * (-1 if runs.maximized else 1)
+def scores(runs: Any) -> Array:
+    """The losses, signed so that lower is better, and infinite for the runs that failed."""
+    return np.where(runs.failed, np.inf, np.asarray(runs.loss).astype(float) * (-1 if runs.maximized else 1))
 
 
 def rate_axes(runs: Any) -> list[str]:
@@ -62,21 +62,27 @@ def across(runs: Any, values: Array, kept: list[str], pooled: list[str]) -> Arra
     return np.transpose(values, order).reshape(*(sizes[n] for n in kept), -1, int(np.prod([sizes[n] for n in pooled])))
 
 
-def points(runs: Any) -> Array:
-    """Each run's parameters as a row of real numbers."""
-    leaves = [leaf for leaf in jax.tree.leaves(runs.params) if is_array(leaf) and not is_key(leaf)]
-    rows = [np.asarray(leaf).reshape(runs.cause.size, -1) for leaf in leaves if leaf.dtype.kind not in "bu"]
-    return np.hstack(
-        [part for row in rows for part in ([row.real, row.imag] if row.dtype.kind == "c" else [row])], dtype=float
-    )
+def other_settings(runs: Any, left_out: list[str], index: int) -> dict[str, Any]:
+    """The setting at a flat `index` of the axes that `across` puts in the middle."""
+    sizes = {name: size for name, size in zip(runs.axes, runs.shape, strict=True) if name not in left_out}
+    places = np.unravel_index(index, tuple(sizes.values()))
+    return {name: along(runs.axes[name], at) for name, at in zip(sizes, places, strict=True)}
+
+
+def as_rows(params: Tree, count: int) -> Array:
+    """`count` sets of parameters as rows of real numbers."""
+    leaves = [leaf for leaf in jax.tree.leaves(params) if is_array(leaf) and not is_key(leaf)]
+    rows = [np.asarray(leaf).reshape(count, -1) for leaf in leaves if leaf.dtype not in (bool, np.uint32)]
+    parts = [part for row in rows for part in ([row.real, row.imag] if row.dtype.kind == "c" else [row])]
+    return np.hstack([part.astype(float) for part in parts])
 
 
 def clusters(runs: Any, tol: float) -> list[Array]:
     """The converged lanes in groups, best first. Each group is the best lane left, and all within `tol` of it."""
     tol = float(checks.real("tol", tol))
     lanes = np.flatnonzero(runs.converged)
-    lanes = lanes[np.argsort(costs(runs).ravel()[lanes], kind="stable")]
-    rows = points(runs)[lanes]
+    lanes = lanes[np.argsort(scores(runs).ravel()[lanes], kind="stable")]
+    rows = as_rows(runs.params, runs.cause.size)[lanes]
     # Along any one direction, neighbours are at most tol apart, so only a window of the sorted rows can hold them.
     direction = np.random.default_rng(0).normal(size=rows.shape[1])
     heights = rows @ (direction / np.linalg.norm(direction))

@@ -79,6 +79,8 @@ def sweep(options: SweepOptions) -> Sweep:
     if options.differentiate is not None:
         raise TypeError("sweep takes no differentiate: use jax.vmap over gdjax.minimize(..., differentiate=...).")
     call = prepare(options, sign=-1 if options.maximize else 1, is_sweep=True)
+    if not call.grid.shape:
+        raise ValueError("sweep has no axis: wrap the values to try in gdjax.over(...), or call gdjax.minimize.")
     return _solve(options, call, options.prune, options.devices)
 
 

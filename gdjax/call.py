@@ -10,7 +10,7 @@ from gdjax import checks, optimizers, rules
 from gdjax.axes import Grid, Over
 from gdjax.history import Record, Recorder
 from gdjax.layout import Layout, lay_out
-from gdjax.objective import STEP, Evaluation, Objective, make_objective
+from gdjax.objective import STEP, Evaluation, Objective, as_tuple, make_objective
 from gdjax.optimizers import Descent, SelfTuning, Stepper
 from gdjax.options import Options
 from gdjax.problem import Problem
@@ -41,13 +41,11 @@ def prepare(options: Options, sign: int, is_sweep: bool) -> Call:
     max_steps = checks.count("max_steps", options.max_steps)
     grid = Grid(is_sweep)  # Axes come in the order that they are marked.
     x0, layout = lay_out(grid.mark(options.x0, "start"))
-    args = grid.mark(options.args if type(options.args) is tuple else (options.args,), "args")
+    args = grid.mark(as_tuple(options.args), "args")
     rates, owners = _rates(options.learning_rate, layout.tree(x0), grid)
     candidates, optimizer_axis = _optimizers(options.optimizer, grid)
     hyperparams = grid.mark(dict(options.hyperparams or {}), "")
     rule = _mark_thresholds(options.stop, grid)
-    if is_sweep and not grid.shape:
-        raise ValueError("sweep has no axis: wrap the values to try in gdjax.over(...), or call gdjax.minimize.")
 
     functions: dict[str, Any] = {"has_aux": options.has_aux, "grad": options.grad, "project": options.project}
     objective, aux = make_objective(options.fun, x0, layout, args, sign=sign, **functions)

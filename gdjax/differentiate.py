@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad, batching, mlir
 
 from gdjax import kernel, rules
@@ -22,7 +21,7 @@ from gdjax.problem import Problem, State
 from gdjax.report import Report, report
 from gdjax.status import Cause
 from gdjax.stop import LossLevel
-from gdjax.trees import Array, Leaves, Tree
+from gdjax.trees import Array, Leaves, Tree, as_real_vector
 
 
 def check(options: Options, call: Call) -> None:
@@ -87,7 +86,7 @@ def _unrolled(problem: Problem, x0: Leaves, max_steps: int) -> Report:
 def _implicit(problem: Problem, found: Report) -> Report:
     """Give the solution the derivative that keeps its projected gradient at zero; NaN if it is no solution."""
     objective = problem.objective
-    solution, unravel = _as_real_vector(found.params)
+    solution, unravel = as_real_vector(found.params)
     poison = jnp.where(found.cause == Cause.RULE_CONVERGED, 1, jnp.nan).astype(solution.dtype)
 
     def evaluate(vector: Array) -> Any:
@@ -97,9 +96,9 @@ def _implicit(problem: Problem, found: Report) -> Report:
         here = evaluate(vector)
         downhill = [g.conj() for g in here.grad]
         if objective.projection is None:
-            return _as_real_vector(downhill)[0]
+            return as_real_vector(downhill)[0]
         return (
-            vector - _as_real_vector(objective.project([x - g for x, g in zip(here.params, downhill, strict=True)]))[0]
+            vector - as_real_vector(objective.project([x - g for x, g in zip(here.params, downhill, strict=True)]))[0]
         )
 
     def root(tangent_solve: Callable[[Any, Array], Array]) -> Array:
@@ -128,11 +127,6 @@ def _solve_or_nan(matvec: Callable[[Array], Array], rhs: Array, is_symmetric: bo
             matvec, unit, tol=eps**0.8, restart=40, maxiter=rhs.size // 4 + 20, solve_method="incremental"
         )
     return jnp.where(norm(matvec(answer) - unit) <= eps**0.4, answer * scale, jnp.nan)
-
-
-def _as_real_vector(leaves: Leaves) -> tuple[Array, Callable[[Array], Leaves]]:
-    vector, unravel = ravel_pytree([(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in leaves])
-    return vector, lambda vector: [lax.complex(*x) if isinstance(x, tuple) else x for x in unravel(vector)]
 
 
 def _forward_only(value: Array) -> Array:

@@ -157,6 +157,11 @@ def make_objective(
     return objective, aux_skeletons[-1]
 
 
+def as_tuple(args: Any) -> tuple[Any, ...]:
+    """Anything but a plain tuple is one argument."""
+    return args if type(args) is tuple else (args,)
+
+
 def _is_data(leaf: Any) -> bool:
     """Whole numbers stay Python's, so that they can size an array or steer an `if`."""
     return isinstance(leaf, float | complex) or (is_array(leaf) and not isinstance(leaf, np.integer | np.bool_))

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gdjax import steps
 from gdjax.layout import Layout
 from gdjax.objective import STEP, Evaluation, Objective
 from gdjax.program import Program, trace
+from gdjax.quasinewton import self_tuning
 from gdjax.trees import Array, Leaves, Skeleton, Swept, Tree, cast_like, node, split, static
 
 
@@ -41,8 +41,12 @@ class Descent:
         return []
 
     def update(self, objective: Objective, here: Evaluation, memory: Leaves) -> tuple[Leaves, Leaves]:
+        return [-rate * g.conj() for rate, g in zip(self.rates_at(here), here.grad, strict=True)], memory
+
+    def rates_at(self, here: Evaluation) -> Leaves:
+        """One for each leaf."""
         rates = [rate(here.step) if isinstance(rate, Program) else rate for rate in self.rates]
-        return [-rates[i].astype(g.dtype) * g.conj() for i, g in zip(self.owners, here.grad, strict=True)], memory
+        return [rates[i].astype(g.dtype) for i, g in zip(self.owners, here.grad, strict=True)]
 
 
 @node
@@ -64,7 +68,7 @@ class SelfTuning:
         return updates, jax.tree.leaves(state)
 
     def _rule(self, objective: Objective) -> Any:
-        return steps.barzilai_borwein(project=objective.projection and objective.project)
+        return self_tuning(objective.projection)
 
 
 @node

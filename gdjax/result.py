@@ -50,6 +50,11 @@ class Outcome:
     def converged(self) -> Array:
         return self.status == Status.CONVERGED.value
 
+    @property
+    def failed(self) -> Array:
+        status = self.status
+        return (status == Status.DIVERGED.value) | (status == Status.INVALID_START.value)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one `.npz` file, atomically. `gdjax.load` reads it, and the result can be resumed."""
         storage.write(path, type(self).__name__, self._fields())

@@ -11,7 +11,6 @@ import numpy as np
 from gdjax import analysis, summary
 from gdjax.history import History, Log
 from gdjax.result import Outcome, Result, on_device
-from gdjax.status import Status
 from gdjax.trees import Array, Tree, is_traced, map_arrays
 
 
@@ -36,11 +35,6 @@ class Sweep(Outcome):
     def history(self) -> History | None:
         """Padded with NaN to the longest run."""
         return self.curves.history(np.asarray(self.lanes)) if isinstance(self.curves, Log) else self.curves
-
-    @property
-    def failed(self) -> Array:
-        status = self.status
-        return (status == Status.DIVERGED.value) | (status == Status.INVALID_START.value)
 
     @property
     def message(self) -> Array:
@@ -79,7 +73,7 @@ class Sweep(Outcome):
         elif by == "steps":
             scores = np.where(self.converged, self.steps, np.nan)
         elif by == "loss":
-            scores = np.where(self.failed, np.nan, analysis.costs(self))
+            scores = np.where(self.failed, np.nan, analysis.scores(self))
         else:
             raise ValueError(f"by must be 'loss', 'steps' or a function of a Result, not {by!r}.")
         if (candidates := np.flatnonzero(~np.isnan(scores))).size == 0:

@@ -75,28 +75,18 @@ def _range(rates: Array) -> str:
     return f"{low:.6g}" if low == high else f"from {low:.6g} to {high:.6g}"
 
 
-def _scores(runs: Any, axis: str) -> Array:
-    """By rate and by the other settings: the median cost across seeds, a failed run counting as infinite."""
-    costs = np.where(runs.failed, np.inf, analysis.costs(runs))
-    return np.median(analysis.across(runs, costs, [axis], analysis.repeat_axes(runs)), axis=-1)
-
-
 def _median(runs: Any, axis: str) -> list[tuple[str, str]]:
+    """The best setting by the median across seeds, where a failed run counts as infinitely bad."""
     if not (repeats := analysis.repeat_axes(runs)):
         return []
-    scores, names = _scores(runs, axis), " and ".join(repeats)
-    if np.isinf(scores.min()):
+    medians = np.median(analysis.across(runs, analysis.scores(runs), [axis], repeats), axis=-1)
+    names = " and ".join(repeats)
+    if np.isinf(medians.min()):
         return [("median", f"at every {axis}, at least half of the runs across {names} failed")]
-    rate, rest = np.unravel_index(scores.argmin(), scores.shape)
-    others = {name: size for name, size in zip(runs.axes, runs.shape, strict=True) if name not in [axis, *repeats]}
-    place = {axis: rate} | dict(zip(others, np.unravel_index(rest, tuple(others.values())), strict=True))
-    setting = {name: analysis.along(runs.axes[name], at) for name, at in place.items()}
-    return [
-        (
-            "median",
-            f"loss {scores.min() * (-1 if runs.maximized else 1):.6g} across {names}, best at {settings(setting)}",
-        )
-    ]
+    rate, rest = np.unravel_index(medians.argmin(), medians.shape)
+    setting = {axis: runs.axes[axis][rate]} | analysis.other_settings(runs, [axis, *repeats], int(rest))
+    loss = medians.min() * (-1 if runs.maximized else 1)
+    return [("median", f"loss {loss:.6g} across {names}, best at {settings(setting)}")]
 
 
 def _grid_advice(runs: Any, axis: str) -> list[str]:
@@ -105,7 +95,7 @@ def _grid_advice(runs: Any, axis: str) -> list[str]:
     if rates.min() == rates.max():
         return []
     # Runs that converged to the best loss differ by rounding, so among them the quickest is the one to judge.
-    costs = np.where(runs.failed, np.inf, analysis.costs(runs))
+    costs = analysis.scores(runs)
     winner = np.unravel_index(costs.argmin(), runs.shape)
     label = "best"
     if runs.converged[winner]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 Tree = Any
 Array = Any  # A NumPy array on the host, a JAX array or a tracer on the device.
@@ -149,3 +150,19 @@ def select(condition: Array, yes: T, no: T) -> T:
 
 def cast_like(tree: T, model: Tree) -> T:
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf).astype(like.dtype), tree, model)
+
+
+def as_real_vector(tree: Tree) -> tuple[Array, Callable[[Array], Tree]]:
+    """All the numbers of `tree` as one real vector, no narrower than float32, and the way back."""
+    leaves, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+    dtype = np.float64 if any(leaf.real.dtype == np.float64 for leaf in leaves) else np.float32
+    parts = [jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf for leaf in leaves]
+    vector, unravel = ravel_pytree([part.astype(dtype) for part in parts])
+
+    def back(vector: Array) -> Tree:
+        pairs = zip(unravel(vector), leaves, strict=True)
+        return treedef.unflatten(
+            (jax.lax.complex(*part) if jnp.iscomplexobj(leaf) else part).astype(leaf.dtype) for part, leaf in pairs
+        )
+
+    return vector, back
