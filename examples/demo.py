@@ -11,7 +11,7 @@ call = {"args": (X, y), "learning_rate": gdjax.over(rates), "stop": gdjax.stop.g
 runs = gdjax.sweep(loss, [1, 1], **call)
 print(runs)
 print(f"\nBest rate, by steps to converge: {runs.best(by='steps').setting['learning_rate']:.6f}")
-print(f"Divergence begins at:            {rates[runs.failed].min():.6f}")
+print(f"Divergence begins at:            {rates[runs.loss > loss(np.ones(2), X, y)].min():.6f}")
 print(f"Theory, 2/L:                     {2 / gdjax.sharpness(loss, [1, 1], args=(X, y)):.6f}")
 
 print("\nTiming the same sweep beside optax.sgd...", flush=True)

@@ -23,8 +23,8 @@ def loss(w):
 
 
 side = int(sys.argv[1]) if len(sys.argv) > 1 else 128
-rates = {"hidden": over(np.geomspace(1, 1e4, side)), "output": over(np.geomspace(3, 30, side))}
-runs = gdjax.sweep(loss, weights, learning_rate=rates, stop=gdjax.stop.loss_above(1e6), max_steps=500)
+rates = {"hidden": over(np.geomspace(0.3, 30, side)), "output": over(np.geomspace(10, 30, side))}
+runs = gdjax.sweep(loss, weights, learning_rate=rates, stop=None, max_steps=500)
 print(runs)
 
 ax = gdjax.plot.sweep(runs)

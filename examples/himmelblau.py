@@ -11,7 +11,7 @@ def himmelblau(p):
 
 side = np.linspace(-6, 6, 512)
 starts = np.stack(np.meshgrid(side, side), axis=-1).reshape(-1, 2)
-runs = gdjax.sweep(himmelblau, gdjax.over(starts), learning_rate=0.011, stop=gdjax.stop.grad_norm(1e-3))
+runs = gdjax.sweep(himmelblau, gdjax.over(starts), learning_rate=0.01, stop=gdjax.stop.grad_norm(1e-4))
 for minimum in runs.minima(tol=0.01):
     print(f"({minimum.params[0]:6.3f}, {minimum.params[1]:6.3f}) from {minimum.count:,} starts")
 

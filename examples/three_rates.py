@@ -13,6 +13,6 @@ runs = gdjax.sweep(parabola, -1, learning_rate=[0.01, 0.15, 0.53], max_steps=12,
 print(runs)
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-gdjax.plot.path(parabola, runs, ax=left)
+gdjax.plot.path(parabola, runs, ax=left).get_legend().remove()
 gdjax.plot.curves(runs, ax=right)
 figure.savefig("three_rates.png", dpi=130)

@@ -49,7 +49,7 @@ def assemble(call: Call, report: Report, curves: History | Log | None, ending: C
         "checkpoint": checkpoint,
     }
     if grid.is_sweep:
-        return Sweep(**fields, axes=grid.axes, roles=tuple(grid.roles), lanes=lanes.reshape(grid.shape))
+        return Sweep(**fields, axes=grid.axes, roles=tuple(grid.roles.items()), lanes=lanes.reshape(grid.shape))
     if isinstance(curves, Log) and ending:  # A snapshot sorts its history only if it is read.
         fields["curves"] = curves.history(np.array(0))
     return Result(**fields | {"params": on_device(fields["params"])})

@@ -47,7 +47,8 @@ class Grid:
         self.is_sweep = is_sweep
         self.axes: dict[str, Tree] = {}
         self.sizes: dict[str, int] = {}
-        self.roles: list[tuple[str, str]] = []
+        self.roles: dict[str, str] = {}  # The argument whose values an axis shows.
+        self._unnamed: set[str] = set()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,16 +97,16 @@ class Grid:
             raise ValueError(f"The axis for {default} is empty: give `over` at least one value.")
         if name is None:
             name = default
-            while name in self.sizes:
+            while name in self._unnamed:
                 name += "'"
+            self._unnamed.add(name)
         if self.sizes.setdefault(name, size) != size:
             raise ValueError(
                 f"Axes named {name!r} move together, but have {self.sizes[name]} and {size} values: "
                 "give them one length, or different names to form a grid."
             )
-        if name not in self.axes:
-            self.axes[name] = values
-            self.roles.append((name, default.split(".")[0]))
+        if name not in self.axes or default == "optimizer":  # Labels say more than what moves with them.
+            self.axes[name], self.roles[name] = values, default.split(".")[0]
         return name
 
 

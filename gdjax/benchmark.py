@@ -55,7 +55,8 @@ def against_optax(fun: Callable[..., Any], x0: Any, **options: Any) -> Compariso
     """Time a call of `sweep` or `minimize`, given by its arguments, beside two loops around `optax.sgd`.
 
     The loops use the same stopping rule, and `optimizer` if there is one. They end at a non-finite loss, and do
-    not look for stalls. The Python loop gets 2 seconds. Runs that failed count in no difference.
+    not look for stalls. The Python loop gets 2 seconds. A run that failed or ended worse than it began
+    counts in no difference.
     """
     for name in ("prune", "time_limit", "callback", "resume", "keep_best"):
         if options.get(name):
@@ -69,7 +70,7 @@ def against_optax(fun: Callable[..., Any], x0: Any, **options: Any) -> Compariso
     result, compile_time, run_time = _timed(lambda: solve(fun, x0, **options))
     ours = Timing(compile_time, run_time, int(np.sum(result.steps, dtype=np.int64)), 0.0)
     answers = analysis.as_rows(result.params, call.grid.size)
-    is_fair = ~np.ravel(result.failed)
+    is_fair = np.ravel(analysis.scores(result) <= result.evidence["start_loss"] * (-1 if result.maximized else 1))
 
     def difference(lanes: Array, params: Leaves) -> float:
         gaps = np.abs(analysis.as_rows(params, len(lanes)) - answers[lanes])[is_fair[lanes]]

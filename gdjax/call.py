@@ -77,6 +77,11 @@ def _check_kinds(options: Options) -> None:
     for name in ("has_aux", "keep_best", "maximize", "progress"):
         if not isinstance(getattr(options, name, None), int | np.bool_ | None):
             raise TypeError(f"{name} must be True or False, not {getattr(options, name)!r}.")
+    if options.resume is not None and getattr(options.resume, "checkpoint", None) is None:
+        raise TypeError(
+            "resume must be a whole Result or Sweep from an earlier call, or from gdjax.load(path). "
+            "A part of a sweep, or a result from under jax.jit, cannot be resumed."
+        )
     if options.time_limit is not None:
         checks.real("time_limit", options.time_limit, finite=False)
 
@@ -85,6 +90,8 @@ def _rates(rate: Any, params: Tree, grid: Grid) -> tuple[list[Any], Tree]:
     """The distinct rates, and the tree of parameters with each leaf's index among them."""
     if rate is None:
         return [], None
+    if optimizers.is_transformation(rate):
+        raise TypeError("learning_rate is an optimizer: pass it as optimizer=.")
     fits_x0 = type(rate) is type(params) and isinstance(rate, list | tuple) and len(rate) == len(params)
     is_vector = is_numbers(rate) or (isinstance(rate, list | range) and not rate) or getattr(rate, "ndim", 0) > 0
     if grid.is_sweep and is_vector:
@@ -96,7 +103,7 @@ def _rates(rate: Any, params: Tree, grid: Grid) -> tuple[list[Any], Tree]:
         rate = Over(rate)
     whole = is_vector and not fits_x0
     rates, treedef = jax.tree.flatten(rate, is_leaf=lambda _: whole)
-    checked = treedef.unflatten(r if callable(r) else checks.real("learning_rate", r) for r in rates)
+    checked = treedef.unflatten(map(_checked_rate, rates))
     if type(rate) is dict:
         checked = {key: checked[key] for key in rate}
     try:
@@ -106,6 +113,15 @@ def _rates(rate: Any, params: Tree, grid: Grid) -> tuple[list[Any], Tree]:
         wanted = jax.tree.structure(params)
         raise ValueError(f"learning_rate needs one number for each leaf or subtree of x0, {wanted}.") from error
     return jax.tree.leaves(grid.mark(checked, "learning_rate")), owners
+
+
+def _checked_rate(rate: Any) -> Any:
+    if not callable(rate):
+        return checks.real("learning_rate", rate)
+    if optimizers.is_transformation(first := rate(np.int32(0))):
+        raise TypeError("learning_rate is an optimizer's factory: pass it as optimizer=, with a number for the rate.")
+    checks.real("learning_rate at step 0", first)
+    return rate
 
 
 def _optimizers(optimizer: Any, grid: Grid) -> tuple[list[Any], str | None]:

@@ -87,7 +87,7 @@ def _implicit(problem: Problem, found: Report) -> Report:
     """Give the solution the derivative that keeps its projected gradient at zero; NaN if it is no solution."""
     objective = problem.objective
     solution, unravel = as_real_vector(found.params)
-    poison = jnp.where(found.cause == Cause.RULE_CONVERGED, 1, jnp.nan).astype(solution.dtype)
+    poison = jnp.where(found.cause == Cause.RULE_CONVERGED.value, 1, jnp.nan).astype(solution.dtype)
 
     def evaluate(vector: Array) -> Any:
         return objective.evaluate(unravel(vector), found.steps, whole=True)

@@ -94,7 +94,7 @@ def descend(
         def one(_: Any, carry: Any) -> Any:
             now, state, notes = carry
             is_due = block == 1 or now < end
-            state, now = step(state, now, is_due), now + is_due
+            state, now = step(state, now, is_due), now + jnp.int32(is_due)
             return now, state, note(notes, state, now)
 
         now, state, notes = lax.while_loop(

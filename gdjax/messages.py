@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -55,30 +56,33 @@ def describe(result: Any) -> str:
         "loss": f"{float(result.loss):.6g}",
         "grad_norm": f"{float(result.grad_norm):.3g}",
         "params": brief(result.params),
-        **({"setting": settings(result.setting)} if result.setting else {}),
+        **({"setting": settings(result.setting, result.index)} if result.setting else {}),
     }
     table = [f"  {name:<10} {text}" for name, text in lines.items()]
     message = textwrap.fill(result.message, 100, initial_indent="  ", subsequent_indent="  ")
     return "\n".join([f"{result.status.name} after {int(result.steps):,} steps", *table, message])
 
 
-def settings(setting: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={brief(value)}" for name, value in setting.items())
+def settings(setting: dict[str, Any], index: Sequence[int] = ()) -> str:
+    """A value that is too large to show goes by its place on the axis."""
+    places = dict(zip(setting, index, strict=False))
+    texts = {name: brief(value, f"#{places[name]}" if name in places else None) for name, value in setting.items()}
+    return ", ".join(f"{name}={text}" for name, text in texts.items())
 
 
-def brief(tree: Tree) -> str:
+def brief(tree: Tree, too_large: str | None = None) -> str:
     """A value on one short line."""
     if isinstance(tree, str):
         return tree
     if is_key(tree):
-        return f"key{brief(jax.random.key_data(tree))}"
+        return too_large or f"key{brief(jax.random.key_data(tree))}"
     leaves = [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf)]
     if (size := sum(leaf.size for leaf in leaves)) <= 6:
         if is_array(tree):
             return f"{tree.item():.6g}" if tree.ndim == 0 else f"[{', '.join(map(brief, np.asarray(tree)))}]"
         if type(tree) is dict:
             return f"{{{', '.join(f'{key}: {brief(value)}' for key, value in tree.items())}}}"
-    return f"<{size:,} numbers>"
+    return too_large or f"<{size:,} numbers>"
 
 
 def _measures(result: Any, prefix: str, only_fired: bool = False) -> str:

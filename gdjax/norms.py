@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,8 @@ def norm(tree: Tree, ord: float = 2) -> Array:
     if ord == math.inf:
         return largest
     unit = _power_of_two(largest)
-    return jnp.sqrt(_sum_of_squares(leaves, 1 / unit)) * unit
+    # The cap is never reached by finite values. It keeps XLA from squaring a constant scale first, which overflows.
+    return jnp.sqrt(_sum_of_squares(jnp.minimum(leaf * (1 / unit), 4) for leaf in leaves)) * unit
 
 
 def norm_within(tree: Tree, radius: Array, ord: float = 2) -> Array:
@@ -33,7 +35,7 @@ def norm_within(tree: Tree, radius: Array, ord: float = 2) -> Array:
     if ord != 2:
         return norm(leaves, ord) <= radius
     scale = 1 / _power_of_two(radius)
-    return _sum_of_squares(leaves, scale) <= jnp.square(radius * scale)
+    return _sum_of_squares(leaf * scale for leaf in leaves) <= jnp.square(radius * scale)
 
 
 def all_finite(tree: Tree) -> Array:
@@ -47,8 +49,8 @@ def _magnitudes(tree: Tree) -> Leaves:
     return [leaf.astype(dtype) for leaf in leaves]
 
 
-def _sum_of_squares(leaves: Leaves, scale: Array) -> Array:
-    return functools.reduce(operator.add, (jnp.sum(jnp.square(leaf * scale)) for leaf in leaves))
+def _sum_of_squares(leaves: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, (jnp.sum(jnp.square(leaf)) for leaf in leaves))
 
 
 def _power_of_two(x: Array) -> Array:

@@ -137,13 +137,7 @@ def trace_optimizer(
 
 
 def trace_schedule(schedule: Callable[[Array], Any]) -> Program:
-    def rate(_: Leaves, step: Array) -> Array:
-        value = jnp.asarray(schedule(step))
-        if value.size != 1:
-            raise TypeError(f"learning_rate, a schedule, must return one number, not shape {value.shape}.")
-        return value.reshape(())
-
-    return trace("learning_rate", rate, [], STEP, lift_numbers=True)
+    return trace("learning_rate", lambda _, step: jnp.reshape(schedule(step), ()), [], STEP, lift_numbers=True)
 
 
 def is_transformation(value: Any) -> bool:

@@ -51,7 +51,9 @@ def self_tuning(project: Callable[[Tree], Tree] | None = None) -> optax.Gradient
         guard = state.guard.see(value, jnp.where(is_free, grad, 0))
         # The scaling may be what keeps the run from moving, so try without it before giving up.
         learnt = select(guard.idle == PATIENCE // 2, _forget(learnt, jnp.full_like(x, first_rate(x, grad))), learnt)
-        step = allowed(_direction(learnt, is_free))
+        step = _direction(learnt, is_free)
+        # Where the loss is nearly straight the step is huge, and may leap over the minimum onto a plateau.
+        step = allowed(step / jnp.maximum(norm(step) / jnp.maximum(norm(x), 1), 1))
         if project is not None:
             # A projection can spoil a scaled step, but never a plain one.
             is_spoilt = (grad @ step > 0.1 * (grad @ plain)) | (state.share < 1)

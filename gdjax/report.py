@@ -55,7 +55,7 @@ def report(problem: Problem, state: State) -> Report:
 
 def _last_finite(problem: Problem, state: State) -> tuple[Evaluation, Array]:
     here, objective = state.here, problem.objective
-    overshot = state.cause == Cause.NON_FINITE
+    overshot = state.cause == Cause.NON_FINITE.value
     params, step = select(overshot, (state.previous, here.step - 1), (here.params, here.step))
     last = objective.evaluate(params, step, whole=True)
     if objective.whole_loss is None:
@@ -70,8 +70,8 @@ def _best(problem: Problem, state: State, last: Evaluation, cause: Array) -> tup
     """The point with the lowest loss. It is called converged only if the rule holds there too."""
     best = state.kept
     assert best is not None
-    holds = problem.verdict(state.rule_state, problem.point(best, best.grad)) == Cause.RULE_CONVERGED
-    loses_verdict = (cause == Cause.RULE_CONVERGED) & ~holds
+    holds = problem.verdict(state.rule_state, problem.point(best, best.grad)) == Cause.RULE_CONVERGED.value
+    loses_verdict = (cause == Cause.RULE_CONVERGED.value) & ~holds
     margin = jnp.where(loses_verdict, _TIE * float(jnp.finfo(best.loss.dtype).eps) * jnp.abs(best.loss), 0)
     is_better = best.loss + margin < last.loss
     return select(is_better, best, last), jnp.where(is_better & loses_verdict, Cause.KEPT_EARLIER.value, cause)

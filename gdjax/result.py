@@ -78,9 +78,10 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Outcome):
-    """One run. From a sweep, `setting` has its value on each axis."""
+    """One run. From a sweep, `setting` has its value on each axis and `index` its place."""
 
     setting: dict[str, Any] = field(default_factory=dict)
+    index: tuple[int, ...] = ()
 
     @property
     def history(self) -> History | None:

@@ -111,7 +111,7 @@ class Confirmed(Builtin):
 
 
 def _may_be_luck(check: Check) -> Array:
-    return (check.verdict == Status.CONVERGED) | (check.verdict == Status.STALLED)
+    return (check.verdict == Status.CONVERGED.value) | (check.verdict == Status.STALLED.value)
 
 
 @node
@@ -137,7 +137,7 @@ class Traced(Builtin):
 
 def parts(rule: Rule | None, state: Tree = None) -> list[tuple[Rule, Tree]]:
     """The single rules inside `rule`, each with its share of `state`."""
-    first, second = state if state and isinstance(rule, Pair | Confirmed) else (None, None)
+    first, second = state if isinstance(rule, Pair | Confirmed) and state else (None, None)
     if isinstance(rule, Pair):
         return parts(rule.first, first) + parts(rule.second, second)
     if isinstance(rule, Confirmed):

@@ -60,7 +60,7 @@ class Sweep(Outcome):
         *_, lane = map(fields.pop, ("axes", "roles", "lanes"))
         if isinstance(self.curves, Log):
             fields["curves"] = self.curves.history(np.asarray(lane))
-        return Result(**fields | {"params": on_device(fields["params"])}, setting=picked)
+        return Result(**fields | {"params": on_device(fields["params"])}, setting=picked, index=index)
 
     def best(self, by: str | Callable[[Result], Any] = "loss") -> Result:
         """The run with the best loss, the fewest `"steps"` to converge, or the lowest `by(result)`. Never a failed one."""

@@ -162,7 +162,7 @@ class SmallChange(Builtin):
         if point.push is None:
             return _Memory(reference, change, limit, quiet_steps, state.flat_below, None)
         # Steps that are zero or still growing are an optimizer's pause or warm-up, and say nothing yet.
-        waiting = ((point.push == 0) | (point.push > state.largest_push)) & ~norm_within(point.grad, 0)
+        waiting = ((point.push == 0) | (point.push > state.largest_push)) & (norm(point.grad, math.inf) > 0)
         quiet_steps = jnp.where(waiting, jnp.minimum(quiet_steps, state.quiet_steps), quiet_steps)
         largest_push = jnp.maximum(state.largest_push, point.push)
         return _Memory(reference, change, limit, quiet_steps, state.flat_below, largest_push)

@@ -57,17 +57,21 @@ def _rows(runs: Any) -> list[tuple[str, str]]:
 
 
 def _run(result: Any) -> str:
-    return f"loss {float(result.loss):.6g} after {int(result.steps):,} steps, at {settings(result.setting)}"
+    return (
+        f"loss {float(result.loss):.6g} after {int(result.steps):,} steps, at {settings(result.setting, result.index)}"
+    )
 
 
 def _diverged(runs: Any, axis: str) -> list[tuple[str, str]]:
-    diverged = analysis.across(runs, runs.status == Status.DIVERGED, [axis], []).mean(axis=(1, 2))
-    rates = np.asarray(runs.axes[axis])
-    some, every = rates[diverged > 0], rates[diverged == 1]
-    if not len(some):
-        return []
-    extent = "" if len(every) == len(some) else ", in some runs"
-    return [("diverged", f"{axis} {_range(some)}{extent}")]
+    """The range of rates that diverged; for each optimizer, if there are a few."""
+    labelled = [name for name, values in runs.axes.items() if analysis.is_labels(values) and len(values) <= 4]
+    shares = analysis.across(runs, runs.status == Status.DIVERGED, [*labelled, axis], []).mean(axis=(-2, -1))
+    rates, rows = np.asarray(runs.axes[axis]), []
+    for label, share in zip(runs.axes[labelled[0]] if labelled else [""], np.atleast_2d(shares), strict=True):
+        if share.any():
+            extent = "" if np.all(share[share > 0] == 1) else ", in some runs"
+            rows.append(("diverged", f"{label and f'{label}: '}{axis} {_range(rates[share > 0])}{extent}"))
+    return rows
 
 
 def _range(rates: Array) -> str:

@@ -28,13 +28,7 @@ def checkpoint(run: Run, copy: bool) -> dict[str, Any]:
 
 def restore(run: Run, earlier: Any) -> None:
     """Put the states of `earlier` in place of those that `run` has just begun with."""
-    saved = getattr(earlier, "checkpoint", None)
-    if saved is None:
-        raise TypeError(
-            "resume must be a whole Result or Sweep from an earlier call, or from gdjax.load(path). "
-            "A part of a sweep, or a result from under jax.jit, cannot be resumed."
-        )
-    saved = jax.device_get(saved)
+    saved = jax.device_get(earlier.checkpoint)
     grid = run.call.grid
     same_axes = earlier.shape == grid.shape and list(getattr(earlier, "axes", ())) == list(grid.axes)
     _require(same_axes and len(saved["states"]) == len(run.teams), "the axes differ")

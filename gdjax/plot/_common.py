@@ -58,7 +58,11 @@ def colour_runs(ax: Any, source: Result | Sweep, runs: list[Result]) -> tuple[li
         return ["C0"], {}
     names = analysis.rate_axes(source) or [name for name in source.axes if name not in analysis.repeat_axes(source)]
     name = (names or list(source.axes))[0]
-    labels = [settings({name: run.setting[name]}) for run in runs]
+    at = list(source.axes).index(name)
+    is_labelled = analysis.is_labels(source.axes[name])
+    labels = [
+        run.setting[name] if is_labelled else settings({name: run.setting[name]}, [run.index[at]]) for run in runs
+    ]
     distinct = list(dict.fromkeys(labels))
     if len(distinct) > 6 and analysis.is_numeric(values := source.axes[name]):
         colors = library("colors")

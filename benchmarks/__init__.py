@@ -1,0 +1,1 @@
+"""Timings that anyone can rerun. `docs/performance.md` has the method and the figures."""

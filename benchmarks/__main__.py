@@ -1,0 +1,96 @@
+"""Time sweeps beside hand-written optax loops, Optimistix and JAXopt, on JAX's default device.
+
+Answers are checked before any time is shown. Ratios are a rival's time over gdjax's, so above 1 gdjax is ahead.
+"""
+
+import argparse
+import functools
+import statistics
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from benchmarks import rivals, timing, workloads
+from benchmarks.workloads import Workload
+
+OPTIMIZERS = {"sgd": optax.sgd, "momentum": functools.partial(optax.sgd, momentum=0.9), "adam": optax.adam}
+
+
+def contenders(work: Workload, optimizer: str) -> dict[str, Any]:
+    factory = OPTIMIZERS[optimizer]
+    calls = {
+        "gdjax": lambda: work.sweep(optimizer=None if optimizer == "sgd" else factory),
+        "vmap": rivals.over_lanes(work, rivals.optax_loop(work, factory)),
+    }
+    if optimizer == "sgd":
+        if jax.default_backend() == "cpu":  # One lane at a time would take a GPU hours.
+            calls["lax.map"] = rivals.over_lanes(work, rivals.optax_loop(work), in_turn=True)
+        calls["Optimistix"] = rivals.over_lanes(work, rivals.optimistix_solver(work))
+        calls["JAXopt"] = rivals.over_lanes(work, rivals.jaxopt_solver(work))
+    return calls
+
+
+def agreement(work: Workload, runs: Any, steps: Any, params: Any) -> float:
+    """The share of gdjax's runs that a rival ends alike: as converged or not, and if so in as many steps."""
+    losses = jax.vmap(lambda x: work.fun(x, *work.data))(params)
+    has_converged = (np.asarray(steps) < work.budget) & (np.asarray(losses) <= runs.evidence["start_loss"].ravel())
+    is_alike = np.isclose(steps, runs.steps.ravel(), rtol=0.05, atol=2) & np.isclose(
+        losses, runs.loss.ravel(), 1e-2, 1e-3
+    )
+    return float(np.mean(np.where(runs.converged.ravel(), is_alike, ~has_converged)))
+
+
+def measure(name: str, work: Workload, optimizer: str) -> tuple[dict[str, float], dict[str, float]]:
+    """The warm times and the first calls' times."""
+    calls = contenders(work, optimizer)
+    first = {who: timing.once(call) for who, call in calls.items()}
+    for who in list(calls)[1:]:
+        if (share := agreement(work, first["gdjax"][0], *first[who][0])) < 0.9:
+            raise SystemExit(f"{name}: only {share:.0%} of the runs agree with {who}")
+    return timing.best_times(calls), {who: seconds for who, (_, seconds) in first.items()}
+
+
+def chart(times: dict[str, dict[str, float]], path: str) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, ax = plt.subplots(figsize=(8, 4), layout="constrained")
+    others = list(next(iter(times.values())))[1:]
+    for index, who in enumerate(others):
+        places = np.arange(len(times)) + (index - (len(others) - 1) / 2) * 0.8 / len(others)
+        ax.bar(places, [row[who] / row["gdjax"] - 1 for row in times.values()], 0.8 / len(others), 1, label=who)
+    ax.axhline(1, color="black", linewidth=0.8)
+    ax.set(yscale="log", ylabel="time, as a multiple of gdjax's", title=f"Warm sweeps, JAX {jax.__version__}")
+    ax.set_xticks(range(len(times)), [name.replace(", ", "\n") for name in times], fontsize="small")
+    ax.yaxis.set_major_formatter("{x:g}x")
+    ax.legend(ncols=2)
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help="run only the workloads whose names begin so")
+    parser.add_argument("--scale", type=int, default=1, help="multiply the number of starts")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="sgd")
+    parser.add_argument("--chart", help="write a bar chart to this file")
+    options = parser.parse_args()
+    chosen = {n: w for n, w in workloads.load(options.scale).items() if n.startswith(tuple(options.names or [""]))}
+    if not chosen:
+        parser.error(f"no workload begins with {options.names}")
+    print(timing.setting(), end="\n\n")
+    times, firsts = {}, {}
+    for name, work in chosen.items():
+        times[name], firsts[name] = row, _ = measure(name, work, options.optimizer)
+        if len(times) == 1:
+            print("| workload | gdjax |", " | ".join(list(row)[1:]), "|\n|", "--- | " * (len(row) + 1))
+        ratios = " | ".join(f"{seconds / row['gdjax']:.3g}x" for seconds in list(row.values())[1:])
+        print(f"| {name} | {row['gdjax'] * 1e3:.3g} ms | {ratios} |", flush=True)
+    compile_times = {who: statistics.median(firsts[n][who] - times[n][who] for n in times) for who in row}
+    print("\nMedian time to compile:", ", ".join(f"{who} {seconds:.2f} s" for who, seconds in compile_times.items()))
+    if options.chart:
+        chart(times, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Never a stale answer, and no compilation that is not needed."""
+
+import gc
+import weakref
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+from gdjax import Record, minimize, over, stop, sweep
+from gdjax.engine import compiled
+from tests.helpers import X, Y, bowl, line_fit, run_python
+
+
+def _with_custom_gradient(value):
+    fun = jax.custom_jvp(lambda x: 0 * x)
+    fun.defjvp(lambda primals, tangents: (0 * primals[0], 2 * (primals[0] - value) * tangents[0]))
+    return fun
+
+
+def _through_a_callback(value):
+    def fun(x):
+        centre = jax.pure_callback(lambda: np.float32(value), jax.ShapeDtypeStruct((), np.float32))
+        return (x - centre) ** 2
+
+    return fun
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: lambda x: (x - value) ** 2,
+        lambda value: lambda x: bowl(x - np.full(1, value)),
+        lambda value: jax.jit(lambda x: bowl(x - np.full(1, value))),
+        lambda value: lambda x: jax.lax.cond(x < 99, jax.jit(lambda x: bowl(x - np.full(1, value))), bowl, x),
+        _with_custom_gradient,
+        _through_a_callback,
+    ],
+)
+def test_captured_values_are_never_stale(make):
+    assert [float(minimize(make(value), 0, learning_rate=0.5).params) for value in (1.0, 2.0)] == [1, 2]
+
+
+def test_every_user_function_is_traced_afresh():
+    held = {}
+    options = {
+        "learning_rate": lambda step: held["rate"],
+        "project": lambda x: jnp.maximum(x, held["floor"]),
+        "stop": stop.when(lambda point: point.step >= held["steps"]),
+        "record": Record(metrics=lambda x: x * held["floor"]),
+    }
+    for values, metrics in [((0.25, 1.0, 2), [8, 4, 2]), ((0.5, 3.0, 1), [24, 9])]:
+        held.update(zip(("rate", "floor", "steps"), values, strict=True))
+        assert minimize(bowl, 8, **options).history.metrics.tolist() == metrics
+
+
+def test_new_numbers_and_fresh_functions_do_not_compile(standard_promotion, no_compilation):
+    def solve(scale, lanes):
+        y = Y * scale
+        fun = jax.jit(lambda theta, shift: line_fit(theta, X, y) + shift + jax.nn.relu(theta[0] - 99))
+        options = {"args": scale, "stop": stop.grad_norm(scale * 1e-2), "max_steps": int(5000 * scale)}
+        minimize(fun, [1, 1], optimizer=optax.adam(scale * 1e-3), **options)
+        minimize(fun, [1, 1], learning_rate=optax.exponential_decay(scale * 1e-3, 100, 0.9), **options)
+        return sweep(fun, [1, 1], learning_rate=over(np.linspace(1e-3, 5e-3, lanes) * scale), **options)
+
+    solve(1.0, 5)
+    with no_compilation():
+        runs = solve(2.0, 9)
+    assert runs.best().params[1] == approx(2 * 0.9699, abs=0.01)
+
+
+def test_the_objective_is_traced_once_a_call():
+    chex.clear_trace_counter()
+    fun = chex.assert_max_traces(lambda x: bowl(x), n=1)
+    assert sweep(fun, 1, learning_rate=[0.1, 0.2]).converged.all()
+
+
+def test_no_compilation_under_an_unjitted_vmap(no_compilation):
+    solve = jax.vmap(lambda rate: minimize(lambda x: bowl(x), 1, learning_rate=rate).steps)
+    first, second = jnp.array([0.1, 0.2]), jnp.array([0.5, 0.25])
+    solve(first)
+    with no_compilation():
+        assert solve(second).tolist() == [1, 18]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_the_cache_keeps_no_data_alive(wrap):
+    def solve():
+        data = jnp.arange(1000.0)
+        minimize(wrap(lambda x: bowl(x - data)), 0, learning_rate=1e-4, max_steps=2)
+        return weakref.ref(data)
+
+    reference = solve()
+    gc.collect()
+    assert reference() is None and compiled.stages.cache_info().maxsize
+
+
+def test_matrix_products_are_traced_at_full_precision():
+    seen = []
+
+    def fun(x):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return x @ x
+
+    minimize(fun, [1, 2], learning_rate=0.1, max_steps=0)
+    with jax.default_matmul_precision("bfloat16"):
+        minimize(fun, [1, 2], learning_rate=0.1, max_steps=0)
+    assert seen == ["highest", "bfloat16"]
+
+
+def test_import_starts_no_back_end_and_loads_no_extra():
+    code = """
+import sys, gdjax, jax
+jax.config.update("jax_num_cpu_devices", 3)
+print(len(jax.devices("cpu")), "matplotlib" in sys.modules, "pandas" in sys.modules)"""
+    assert run_python("-c", code).split() == ["3", "False", "False"]

@@ -1,0 +1,115 @@
+"""Minibatches and keys."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+import gdjax
+from gdjax import Status, minimize, over, stop, sweep
+from gdjax.call import prepare
+from gdjax.engine.tile import take_apart
+from gdjax.options import SweepOptions
+from tests.helpers import batch_mean
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("rows, size", [(1, 1), (2, 1), (64, 8), (103, 8), (1000, 999), (5, 50)])
+def test_every_row_is_used_in_every_epoch(rows, size):
+    stream = gdjax.minibatches(np.arange(rows), size, KEY)
+    epochs = jax.vmap(lambda step: jax.tree.map(jnp.asarray, stream).at(step))(jnp.arange(3 * stream.epoch)).reshape(
+        3, -1
+    )
+    assert all(sorted(epoch[:rows].tolist()) == list(range(rows)) for epoch in epochs)
+    assert rows < 10 or not np.array_equal(epochs[0], epochs[1])
+
+
+def test_the_shuffle_is_uniform():
+    stream = gdjax.minibatches(jnp.arange(7), 7, KEY)
+    orders = np.asarray(jax.vmap(stream.at)(jnp.arange(8400)))
+    pairs = np.bincount(orders[:, 0] * 7 + orders[:, 1], minlength=49).reshape(7, 7)[~np.eye(7, dtype=bool)]
+    assert np.sum((pairs - 200) ** 2 / 200) < 75  # The 99.9th percentile of chi-square with 41 degrees of freedom.
+
+
+def test_steps_equal_a_loop_over_the_same_batches(x64):
+    data = jnp.arange(21.0) ** 2
+    stream, w = gdjax.minibatches(data, 4, KEY), 0.0
+    for step in range(15):
+        w -= 0.1 * jax.grad(batch_mean)(w, stream.at(jnp.int32(step)))
+    result = minimize(
+        batch_mean, 0, args=stream, learning_rate=0.1, max_steps=15, record=gdjax.Record(every=4, params=True)
+    )
+    assert result.params == approx(w) and result.grad_norm == approx(abs(2 * (w - data.mean())))
+    assert result.history.loss == approx([float(batch_mean(w, data)) for w in result.history.params])
+
+
+def test_a_lucky_batch_is_no_convergence():
+    data = np.r_[np.zeros(500), 100]
+    result = minimize(batch_mean, 0, args=gdjax.minibatches(data, 2, KEY), learning_rate=0.01, max_steps=600)
+    assert result.status == Status.MAX_STEPS and result.loss == approx(float(batch_mean(result.params, data)), rel=1e-5)
+
+
+def test_a_lucky_key_is_no_convergence():
+    def fun(x, key):
+        return jnp.where(jax.random.uniform(key) < 0.1, 0, (x - 1) ** 2)
+
+    result = minimize(fun, 0, args=gdjax.keys(KEY), learning_rate=0.01, stop=stop.grad_norm(1e-3))
+    assert result.converged and result.params == approx(1, abs=1e-3)
+
+
+def test_rules_are_judged_once_an_epoch():
+    stream = gdjax.minibatches(np.full(20, 3.0), 3, KEY)
+    result = minimize(batch_mean, 0, args=stream, learning_rate=0.25, stop=stop.grad_norm(1e-2))
+    assert result.converged and result.steps == 14
+
+
+def test_divergence_on_minibatches_keeps_a_point_that_is_finite_on_all_data():
+    def fun(w, batch):
+        return jnp.mean(batch - w + 0 * jnp.log(batch - w))
+
+    stream = gdjax.minibatches(np.r_[np.full(39, 1000.0), 50], 2, KEY)
+    result = minimize(fun, 0, args=stream, learning_rate=1, record=gdjax.Record(every=7))
+    assert result.status == Status.DIVERGED and 40 <= result.params < 50
+    assert np.isfinite(result.history.loss).all() and result.history.step[-1] == result.steps
+
+
+def test_lanes_with_one_key_see_one_stream():
+    def fun(x, key):
+        return x * jax.random.normal(key)
+
+    keys = jnp.stack([KEY, jax.random.key(1), KEY])
+    runs = sweep(fun, 0, args=gdjax.keys(over(keys, "seed")), learning_rate=1, stop=None, max_steps=9)
+    expected = -sum(jax.random.normal(jax.random.fold_in(KEY, step)) for step in range(9))
+    assert runs.params[0] == runs.params[2] == approx(expected) != runs.params[1]
+
+
+def test_data_is_held_once():
+    stream = gdjax.minibatches(np.ones((5000, 3)), 8, over(jax.random.split(KEY, 50)))
+    call = prepare(SweepOptions(batch_mean, 0, args=stream, learning_rate=[0.1, 0.2]), 1, is_sweep=True)
+    assert max(leaf.values.size for leaf in take_apart(call.problems[0])[2]) == 100
+
+
+def test_with_projection_and_keep_best():
+    stream = gdjax.minibatches(np.arange(-30.0, 10), 4, KEY)
+    options = {"project": optax.projections.projection_non_negative, "keep_best": True}
+    result = minimize(batch_mean, 9, args=stream, learning_rate=0.05, **options)
+    assert result.converged and result.params == 0
+
+
+@pytest.mark.parametrize(
+    "make, word",
+    [
+        (lambda: gdjax.minibatches((np.ones(3), np.ones(4)), 2, KEY), "same number of rows"),
+        (lambda: gdjax.minibatches(np.ones(0), 2, KEY), "at least one row"),
+        (lambda: gdjax.minibatches(np.ones(3), 0, KEY), "size"),
+        (lambda: gdjax.keys(0), "jax.random.key"),
+        (lambda: gdjax.keys(over([0, 1])), "jax.random.split"),
+        (lambda: minimize(batch_mean, 0, args=gdjax.minibatches(np.ones(3), 1, KEY)), "give a learning_rate"),
+    ],
+)
+def test_wrong_streams_are_refused(make, word):
+    with pytest.raises((TypeError, ValueError), match=word):
+        make()

@@ -1,0 +1,206 @@
+"""Every fast path equals the plain one, on any device and under load."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gdjax import Record, minimize, over, stop, sweep
+from gdjax.engine.strategy import Profile, choose
+from gdjax.engine.team import Batch
+from tests.helpers import bowl, engine, himmelblau, output_of, run_python, start_python
+
+STRATEGIES = [
+    {},
+    {"width": 8, "tiles": 3},
+    {"width": 5, "tiles": 1, "one_kernel": False},
+    {"width": 4, "tiles": 1, "elementwise": False, "one_kernel": False},
+    {"width": 1, "tiles": 1, "elementwise": False, "one_kernel": False},
+    {"platform": "gpu"},
+]
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.adam])
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
+@settings(max_examples=4)
+@given(seed=st.integers(0, 99), stretch=st.sampled_from([1, 7, 32, 1000]), budget=st.integers(0, 200))
+def test_a_lane_equals_its_single_run(x64, standard_promotion, optimizer, strategy, seed, stretch, budget):
+    starts, rates = np.random.default_rng(seed).uniform(-4, 4, (3, 2)), [0, 2e-3, 1e-2, 0.5]
+    rule = stop.grad_norm(1e-3) | stop.loss_delta(1e-9, patience=40)
+    options = {"optimizer": optimizer, "stop": rule, "max_steps": budget, "record": Record(every=3)}
+    with engine(stretch=stretch, **strategy):
+        runs = sweep(himmelblau, over(starts), learning_rate=rates, **options)
+    for i, j in np.ndindex(runs.shape):
+        alone, lane = minimize(himmelblau, starts[i], learning_rate=rates[j], **options), runs[i, j]
+        assert (lane.status, lane.steps) == (alone.status, alone.steps)
+        np.testing.assert_allclose(lane.params, alone.params, rtol=1e-8)
+        np.testing.assert_allclose(lane.history.loss, alone.history.loss, rtol=1e-6, atol=1e-12)
+
+
+@given(seed=st.integers(0, 999), tol=st.floats(1e-9, 1), keep_best=st.booleans())
+def test_converged_means_that_a_fresh_gradient_meets_the_tolerance(x64, seed, tol, keep_best):
+    starts = np.random.default_rng(seed).uniform(-6, 6, (20, 2))
+    runs = sweep(
+        himmelblau,
+        over(starts),
+        learning_rate=np.geomspace(1e-3, 0.1, 12),
+        stop=stop.grad_norm(tol),
+        keep_best=keep_best,
+    )
+    norms = np.linalg.norm(jax.vmap(jax.grad(himmelblau))(runs.params.reshape(-1, 2))[runs.converged.ravel()], axis=1)
+    assert len(norms) > 50 and norms.max() <= tol + 1e-12
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: jnp.sum(jnp.sort(x) ** 2 * jnp.arange(1.0, 5)),
+        lambda x: jnp.linalg.slogdet(jnp.eye(4) + jnp.outer(x, x))[1],
+        lambda x: bowl(jnp.convolve(x, x)) + bowl(x[np.array([0, 0, 3])]),
+        lambda x: jax.lax.scan(lambda total, xi: (jnp.tanh(total) + xi**2, None), 0.0, x)[0],
+        lambda x: jax.lax.cond(x[0] > 0, bowl, lambda x: bowl(np.ones((3, 4)) @ x), x),
+        lambda x: jnp.mean(jax.nn.softplus(np.random.default_rng(0).normal(size=(1100, 4)) @ x)),
+        lambda x: jnp.mean(jnp.tanh(np.ones((900, 2)) @ x.reshape(2, 2) @ jnp.tile(x, 10).reshape(2, 20)) ** 2),
+        lambda x: bowl(x * jnp.linalg.norm(np.ones((80, 80)) @ np.ones((80, 80))) / 6400),
+    ],
+)
+@pytest.mark.parametrize("lanes", [1, 70])
+def test_other_operations_equal_plain_vmap(x64, fun, lanes):
+    starts = np.random.default_rng(0).normal(size=(lanes, 4))
+    runs = sweep(fun, over(starts), learning_rate=1e-3, stop=None, max_steps=3)
+    step = jax.jit(jax.vmap(lambda x: x - 1e-3 * jax.grad(fun)(x)))
+    np.testing.assert_allclose(runs.params, step(step(step(starts))), rtol=1e-9)
+
+
+def test_strategy_follows_the_problem_and_the_device():
+    def profile(work, footprint, own_product=0, is_simple=True):
+        return Profile(work, footprint, 0, own_product, is_simple, has_loop=False)
+
+    assert choose(profile(100, 500), 10**6, "cpu", 2, 2**30).one_kernel
+    assert not choose(profile(100, 500, is_simple=False), 10**6, "cpu", 2, 2**30).elementwise
+    assert choose(profile(10**7, 10**7), 10**6, "cpu", 2, 2**30).width == 1
+    wide = choose(profile(100, 500), 10**6, "gpu", 1, 2**34)
+    assert wide.width >= 10**6 and wide.block > 1 and wide.for_lanes(3000).width == 2**14
+    assert choose(profile(100, 500), 10**6, "gpu", 1, 2**24).width * 500 < 2**24
+
+
+def test_running_out_of_memory_retries_narrower(monkeypatch):
+    advance, widths = Batch.advance, []
+
+    def fussy(batch, *clock):
+        widths.append(batch.plan.width)
+        if batch.plan.width > limit:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return advance(batch, *clock)
+
+    monkeypatch.setattr(Batch, "advance", fussy)
+    with engine("gpu", width=8):
+        limit = 4
+        assert sweep(bowl, over(np.ones(13)), learning_rate=0.25).steps.tolist() == [18] * 13
+        assert (widths[0], widths[-1]) == (8, 4)
+        limit = 0
+        with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+            sweep(bowl, over(np.ones(13)), learning_rate=0.25)
+
+
+def test_an_error_in_a_worker_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(Batch, "advance", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sweep(bowl, over(np.ones(1000)), learning_rate=0.25)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("gdjax")]
+
+
+def test_calls_from_several_threads_keep_their_own_settings():
+    def solve(index):
+        with jax.enable_x64(index % 2 == 1):
+            runs = sweep(lambda x, c: (x - c) ** 2, over(np.zeros(600)), args=index + 0.1, learning_rate=0.5)
+        return runs.params.dtype, set(runs.params.tolist())
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(solve, range(8)))
+    types = [np.float32, np.float64] * 4
+    assert found == [(dtype, {float(dtype(index + 0.1))}) for index, dtype in enumerate(types)]
+
+
+def test_what_cannot_fit_is_refused_under_a_memory_cap():
+    code = """
+import resource, gdjax, jax, numpy as np
+resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+axis = gdjax.over(np.linspace(0, 1, 20_000))
+for call in (
+    lambda: gdjax.sweep(lambda x: x**2, axis, learning_rate=axis),
+    lambda: gdjax.minimize(lambda x: x**2, 1, learning_rate=0.1, stop=None, max_steps=1e9, record=True),
+    jax.jit(lambda: gdjax.minimize(lambda x: x**2, 1, learning_rate=0.1, max_steps=1e9, record=True)),
+):
+    try:
+        call()
+    except ValueError as error:
+        print(error)"""
+    grid, history, traced = run_python("-c", code).splitlines()
+    assert "400,000,000 runs" in grid and "in parts" in grid
+    assert all("GB" in message and "every" in message for message in (history, traced))
+
+
+SWEEP = """
+import gdjax, numpy as np
+from gdjax.engine.team import Batch
+advance, work = Batch.advance, {}
+def counted(batch, now, until):
+    done = advance(batch, now, until)
+    work.setdefault(batch.device.id, []).append(int((done.output.here.step - now).sum()))
+    return done
+Batch.advance = counted
+rates = np.geomspace(1e-3, 0.4, 3000)
+exact = np.ceil(np.log(5e-4) / np.log(1 - 2 * rates))
+def solve(**options):
+    work.clear()
+    with jax.enable_x64(True):
+        return gdjax.sweep(lambda x: x**2, 1, learning_rate=rates, stop=gdjax.stop.grad_norm(1e-3), **options)
+def shares():
+    return [sum(steps) / exact.sum() for steps in work.values()]
+"""
+
+
+def test_several_devices_share_a_sorted_grid():
+    code = f"""
+import jax
+jax.config.update("jax_num_cpu_devices", 3)
+{SWEEP}
+assert np.array_equal(solve(devices=jax.devices("cpu")).steps, exact)
+print(*shares())
+with jax.default_device(jax.devices("cpu")[2]):
+    assert np.array_equal(solve().steps, exact) and list(work) == [2]"""
+    shares = list(map(float, run_python("-c", code).split()))
+    assert len(shares) == 3 and min(shares) > 0.2
+
+
+def test_two_processes_share_the_work_and_both_get_all():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    code = f"""
+import sys, jax
+jax.config.update("jax_platforms", "cpu")
+jax.distributed.initialize("{address}", 2, int(sys.argv[1]), coordinator_bind_address="{address}")
+{SWEEP}
+runs = solve(record=gdjax.Record(every=100))
+assert np.array_equal(runs.steps, exact) and runs[0].history.step[-1] == exact[0]
+share = shares()[0]
+stopped = solve(callback=lambda _: jax.process_index() == 1)
+assert np.array_equal(solve(resume=stopped).steps, exact) and not stopped.converged.all()
+assert np.sum(solve(prune=gdjax.Halving(1)).steps == 1) == 2000
+print(share)"""
+    processes = [start_python("-c", code, rank) for rank in range(2)]
+    try:
+        shares = [float(output_of(process).split()[-1]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert sum(shares) == pytest.approx(1) and min(shares) > 0.4

@@ -1,0 +1,153 @@
+"""Input as people type it, and wrong calls."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import gdjax
+from gdjax import minimize, over, sweep
+from tests.helpers import bowl
+
+
+@pytest.mark.parametrize(
+    "x0",
+    [
+        [4, 2],
+        (4.0, 2),
+        [np.int8(4), np.float32(2)],
+        np.array([4, 2]),
+        np.uint32([4, 2]),
+        jnp.array([4, 2]),
+        pd.Series([4, 2]),
+    ],
+)
+def test_spellings_of_a_vector(x0):
+    result = minimize(lambda x: (x @ x).reshape(1, 1), x0, learning_rate=np.array([0.25]), max_steps=1.0)
+    assert isinstance(result.params, jax.Array) and result.params.tolist() == [2, 1]
+
+
+def test_each_leaf_keeps_its_type(x64):
+    x0 = {"a": jnp.ones(2, jnp.bfloat16), "b": np.float32(1), "c": 1, "mask": np.array([True, False]), "name": "model"}
+    result = minimize(
+        lambda p: bowl(jnp.where(p["mask"], p["a"], 0)).astype(float) + p["b"].astype(float) ** 2 + p["c"] ** 2,
+        x0,
+        learning_rate=np.float64(0.25),
+        max_steps=1,
+    )
+    assert [result.params[key].dtype for key in "abc"] == [jnp.bfloat16, np.float32, np.float64]
+    assert result.params["a"].tolist() == [0.5, 1] and result.params["name"] == "model"
+
+
+def test_python_args_stay_python(standard_promotion):
+    def fun(x, size, options, counts, weights):
+        assert options["kind"] == "square" and options["on"] is True
+        return bowl((x - jnp.arange(size) - counts) * weights) + bowl(jnp.zeros(counts[0]))
+
+    args = 2, {"kind": "square", "on": True}, [3, 4], [1.0, 1]
+    assert minimize(fun, [0, 0], args=args, learning_rate=0.5).params.tolist() == [3, 5]
+
+
+def test_anything_but_a_tuple_is_one_argument():
+    assert minimize(lambda x, pair: (x - pair[0] - pair[1]) ** 2, 0, args=[1.0, 2.0], learning_rate=0.5).params == 3
+
+
+def test_the_callers_arrays_are_not_aliased():
+    x0, rates = np.ones(2, np.float32), np.array([0.1, 0.2])
+    runs = sweep(bowl, x0, learning_rate=rates, max_steps=0)
+    x0[:], rates[:] = 7, 7
+    assert runs.params.tolist() == [[1, 1], [1, 1]] and runs.axes["learning_rate"].tolist() == [0.1, 0.2]
+
+
+@pytest.mark.parametrize(
+    "starts",
+    [
+        [{"a": 2, "b": [4, 6]}, {"a": 4, "b": [8, 2]}],
+        {"a": [2, 4], "b": [[4, 6], [8, 2]]},
+        {"a": (2, 4), "b": np.array([[4, 6], [8, 2]])},
+    ],
+)
+def test_spellings_of_an_axis(starts):
+    runs = sweep(lambda p: p["a"] ** 2 + bowl(p["b"]), over(starts), learning_rate=0.25, max_steps=1)
+    assert runs.params["a"].tolist() == [1, 2] and runs.params["b"].tolist() == [[2, 3], [4, 1]]
+
+
+@pytest.mark.parametrize(
+    "options, word",
+    [
+        ({"fun": lambda x: x**2}, "scalar"),
+        ({"fun": lambda x: (bowl(x), x)}, "has_aux"),
+        ({"fun": lambda x: None}, "scalar"),
+        ({"fun": lambda x: jnp.sum(x > 0, dtype=int)}, "floating"),
+        ({"fun": lambda x: np.exp(x).sum()}, "jax.numpy"),
+        ({"fun": lambda x: math.exp(x[0])}, "jax.numpy"),
+        ({"fun": lambda x: max(x[0], x[1])}, "jnp.where"),
+        ({"fun": 3}, "fun must be a function"),
+        ({"has_aux": True}, "pair"),
+        ({"x0": []}, "x0"),
+        ({"x0": "1.0"}, "x0"),
+        ({"x0": [[1, 2], [3]]}, "x0 has rows"),
+        ({"x0": over([1, 2])}, "gdjax.sweep"),
+        ({"learning_rate": -1}, "learning_rate"),
+        ({"learning_rate": np.inf}, "learning_rate"),
+        ({"learning_rate": "0.1"}, "learning_rate"),
+        ({"learning_rate": [0.1, 0.2]}, "gdjax.sweep"),
+        ({"learning_rate": {"a": 0.1}}, "each leaf"),
+        ({"learning_rate": lambda step: -0.1}, "learning_rate"),
+        ({"learning_rate": optax.adam}, "optimizer="),
+        ({"learning_rate": optax.adam(0.1)}, "optimizer="),
+        ({"max_steps": 1.5}, "whole"),
+        ({"max_steps": 2**31}, "2,147,483,647"),
+        ({"max_steps": np.inf}, "max_steps"),
+        ({"stop": gdjax.stop.grad_norm}, "stop must be a rule"),
+        ({"grad": lambda x: x[0]}, "grad must return"),
+        ({"project": lambda x: (x, x, x)}, "project must return"),
+        ({"optimizer": "adam"}, "optimizer must be"),
+        ({"optimizer": optax.adam(0.1)}, "already built"),
+        ({"optimizer": optax.adam, "learning_rate": None}, "learning_rate"),
+        ({"optimizer": optax.adam, "hyperparams": {"momentum": 0.9}}, "momentum"),
+        ({"hyperparams": {"momentum": 0.9}}, "factory"),
+        ({"record": 10}, "Record"),
+        ({"time_limit": -1}, "time_limit"),
+        ({"resume": "runs.npz"}, "gdjax.load"),
+        ({"differentiate": True}, "implicit"),
+        ({"lr": 0.1}, "learning_rate"),
+    ],
+)
+def test_wrong_calls_name_the_cause_before_compiling(options, word, no_compilation):
+    with no_compilation(), pytest.raises((TypeError, ValueError), match=word):
+        minimize(**{"fun": bowl, "x0": [1, 2], "learning_rate": 0.1} | options)
+
+
+@pytest.mark.parametrize(
+    "options, word",
+    [
+        ({"learning_rate": 0.1}, "no axis"),
+        ({"learning_rate": over([])}, "empty"),
+        ({"learning_rate": []}, "empty"),
+        ({"learning_rate": over([0.1, -0.1])}, "learning_rate"),
+        ({"learning_rate": over(0.1)}, "flat list"),
+        ({"x0": over([1, 2, 3], "a"), "learning_rate": over([0.1, 0.2], "a")}, "3 and 2"),
+        ({"x0": over({"a": np.ones(2), "b": np.ones(3)})}, "leading length"),
+        ({"x0": over([np.ones(2), np.ones(2)])}, "ambiguous"),
+        ({"x0": [np.ones(2), np.ones(3)]}, "may be an axis"),
+        ({"args": over(["a", "b"])}, "numbers or arrays"),
+        ({"optimizer": over([optax.sgd])}, "dict of labels"),
+        ({"max_steps": over([1, 2])}, "max_steps"),
+        ({"prune": True}, "Halving"),
+        ({"devices": "gpu"}, "jax.devices"),
+        ({"devices": []}, "at least one"),
+    ],
+)
+def test_wrong_sweeps_name_the_cause(options, word):
+    with pytest.raises((TypeError, ValueError), match=word):
+        sweep(**{"fun": bowl, "x0": 1, "learning_rate": [0.1, 0.2]} | options)
+
+
+def test_host_features_are_refused_under_jit():
+    with pytest.raises(TypeError, match="time_limit needs the host"):
+        jax.jit(lambda x: minimize(bowl, x, time_limit=1))(1.0)

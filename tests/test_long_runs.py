@@ -1,0 +1,161 @@
+"""The bar, the callback, the time limit, Ctrl-C and resuming."""
+
+import signal
+import threading
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gdjax
+from gdjax import Halving, Status, minimize, over, stop, sweep
+from gdjax.engine.team import Batch
+from tests.helpers import batch_mean, bowl, engine, output_of, rosenbrock, start_python
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+FOREVER = {"learning_rate": 1e-3, "stop": None, "max_steps": 2e9}
+
+
+def _noisy(w, batch, key):
+    return batch_mean(w + jax.random.normal(key) / 100, batch)
+
+
+STREAMS = gdjax.minibatches(np.arange(50.0), 8, jax.random.key(1)), gdjax.keys(jax.random.key(2))
+CALLS = {
+    "minibatches": {"fun": _noisy, "x0": 0, "args": STREAMS, "optimizer": over({"a": optax.adam, "s": optax.sgd})},
+    "pruning": {"fun": bowl, "x0": over([1, 2, 3]), "prune": Halving(4, 1 / 2), "keep_best": True},
+    "patience": {"fun": bowl, "x0": over([1, 2]), "stop": stop.loss_delta(1e-3, patience=20)},
+    "schedule": {"fun": rosenbrock, "x0": over([[0, 1], [1, 0]]), "learning_rate": optax.linear_schedule(0, 2e-3, 50)},
+    "no rate": {"fun": rosenbrock, "x0": over([[-1, 1], [9, 0]]), "learning_rate": None, "project": jnp.abs},
+}
+
+
+def _call(name, **more):
+    return sweep(**{"learning_rate": [0.02, 0.3, 1], "record": gdjax.Record(3, params=True)} | CALLS[name] | more)
+
+
+def _assert_same(first, second):
+    fields = ("params", "loss", "steps", "status", "history")
+    for name in fields:
+        jax.tree.map(np.testing.assert_array_equal, getattr(first, name), getattr(second, name))
+
+
+@pytest.mark.parametrize("name", CALLS)
+@settings(max_examples=5)
+@given(first=st.sampled_from([0, 1, 4, 8, 17, 32, 64, 70]))
+def test_resumed_from_a_file_equals_uninterrupted(tmp_path, name, first):
+    _call(name, max_steps=first).save(tmp_path / "runs.npz")
+    _assert_same(_call(name, max_steps=70, resume=gdjax.load(tmp_path / "runs.npz")), _call(name, max_steps=70))
+
+
+@pytest.mark.parametrize("name", ["minibatches", "pruning"])
+@pytest.mark.parametrize("batches", [1, 4, 14])
+def test_an_interrupt_within_a_stretch_loses_nothing(monkeypatch, name, batches):
+    advance, calls = Batch.advance, []
+
+    def interrupting(batch, *clock):
+        calls.append(1)
+        if len(calls) == batches:
+            signal.raise_signal(signal.SIGINT)
+        return advance(batch, *clock)
+
+    monkeypatch.setattr(Batch, "advance", interrupting)
+    monkeypatch.setattr("gdjax.engine.machine._cores", lambda: 1)
+    with engine(stretch=4, width=1, tiles=1):
+        with pytest.raises(gdjax.Interrupted) as caught:
+            _call(name, max_steps=400)
+        assert Status.STOPPED in caught.value.result.status
+        _assert_same(_call(name, max_steps=400, resume=caught.value.result), _call(name, max_steps=400))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_snapshots_stay_as_they_were_and_can_be_resumed():
+    snapshots = []
+    with engine(stretch=10):
+        whole = _call("schedule", max_steps=30, callback=snapshots.append)
+    assert [snapshot.steps.tolist() for snapshot in snapshots] == [[10, 10], [20, 20], [30, 30]]
+    assert snapshots[0][0].status == Status.RUNNING and snapshots[0][0].history.step.tolist() == [0, 3, 6, 9, 10]
+    _assert_same(_call("schedule", max_steps=30, resume=snapshots[0]), whole)
+
+
+def test_callback_stops_the_run():
+    result = minimize(jnp.sin, 0, callback=lambda so_far: so_far.steps > 5000, **FOREVER)
+    assert result.status == Status.STOPPED and "callback" in result.message and result.steps > 5000
+
+
+def test_an_error_in_the_callback_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        sweep(jnp.sin, over(np.zeros(1000)), callback=lambda _: 1 / 0, **FOREVER)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("gdjax")]
+
+
+def test_time_limit():
+    result = minimize(lambda x: jnp.sum(jnp.sin(x)), np.zeros(5000), time_limit=1, **FOREVER)
+    assert result.status == Status.STOPPED and "time limit" in result.message
+
+
+def test_progress_bar(capsys):
+    sweep(bowl, 1, learning_rate=[0.25, 1e-3], max_steps=100)
+    assert capsys.readouterr().err == ""
+    sweep(lambda x: 7 - bowl(x), 1, learning_rate=[0.5, 1e-3], max_steps=100, maximize=True, progress=True)
+    assert "2/2 runs finished, best loss 7]" in capsys.readouterr().err
+
+
+def test_ctrl_c_from_outside():
+    code = """
+import signal, threading, gdjax, jax.numpy as jnp
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    gdjax.sweep(lambda x: jnp.sum(jnp.sin(x)), jnp.zeros(5000), learning_rate=[1e-3, 1e-2], stop=None, max_steps=2e9,
+                callback=lambda _: print("running", flush=True))
+except KeyboardInterrupt as interrupt:
+    print(interrupt.result.steps.min() > 0, threading.active_count())"""
+    child = start_python("-c", code)
+    child.stdout.readline()
+    child.send_signal(signal.SIGINT)
+    assert output_of(child).split()[-2:] == ["True", "1"]
+
+
+def _ridge(w, batch, penalty):
+    return batch_mean(w, batch) + penalty * bowl(w)
+
+
+@pytest.mark.parametrize(
+    "change, word",
+    [
+        ({"learning_rate": [0.1, 0.3]}, "learning_rate"),
+        ({"learning_rate": [0.1, 0.2, 0.3]}, "axes"),
+        ({"hyperparams": {"b1": 0.5}}, "hyperparams"),
+        ({"optimizer": optax.sgd}, "optimizer"),
+        ({"x0": [0]}, "x0"),
+        ({"x0": 1}, "x0"),
+        ({"args": (np.arange(5.0) + 1, 0.1)}, "args"),
+        ({"args": (np.arange(5.0), 0.2)}, "args"),
+        ({"stop": stop.grad_norm(1e-3)}, "stop"),
+        ({"stop": None}, "stop"),
+        ({"record": True}, "record"),
+        ({"keep_best": True}, "keep_best"),
+        ({"max_steps": 4}, "max_steps"),
+    ],
+)
+def test_a_call_that_does_not_fit_is_refused(change, word):
+    call = {"fun": _ridge, "x0": 0, "args": (np.arange(5.0), 0.1), "optimizer": optax.adam, "learning_rate": [0.1, 0.2]}
+    earlier = sweep(**call, max_steps=5)
+    with pytest.raises(ValueError, match=f"resume does not fit this call: [^.]*{word}"):
+        sweep(**call | change, resume=earlier)
+
+
+def test_another_stream_is_refused():
+    def call(seed, **more):
+        stream = gdjax.minibatches(np.arange(50.0), 8, jax.random.key(seed))
+        return minimize(batch_mean, 0, args=stream, learning_rate=0.1, max_steps=5, **more)
+
+    chex.assert_trees_all_equal(call(0, resume=call(0)).params, call(0).params)
+    with pytest.raises(ValueError, match="args"):
+        call(1, resume=call(0))

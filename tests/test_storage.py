@@ -1,0 +1,84 @@
+"""Saved files."""
+
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gdjax
+from gdjax import minimize, over, stop, sweep
+from tests.helpers import ROOT, bowl, start_python
+
+
+def _saved_call(**more):
+    """The call that wrote format-1.npz, with max_steps=7. Neither may change."""
+    return sweep(
+        lambda p, batch: (jnp.mean((p["w"] - batch) ** 2), {"w": p["w"]}),
+        {"w": over([0, 1])},
+        args=gdjax.minibatches(np.arange(10.0), 4, jax.random.key(0)),
+        learning_rate=over([0.125, 0.25]),
+        optimizer=over({"sgd": optax.sgd, "adam": optax.adam}),
+        stop=stop.grad_norm(1e-6) | stop.no_improvement(50),
+        has_aux=True,
+        record=gdjax.Record(every=2, params=True),
+        **more,
+    )
+
+
+def test_format_1_opens_and_resumes(standard_promotion):
+    saved = gdjax.load(ROOT / "tests" / "data" / "format-1.npz")
+    assert saved.axes["optimizer"] == ["sgd", "adam"] and saved[1, 0, "adam"].history.step.tolist() == [0, 2, 4, 6, 7]
+    assert saved[0, 0, 0].history.loss[0] == 28.5 and "All 7 steps" in saved.best().message
+    np.testing.assert_allclose(saved.aux["w"], _saved_call(max_steps=7).params["w"], rtol=1e-5)
+    resumed, whole = _saved_call(max_steps=12, resume=saved), _saved_call(max_steps=12)
+    np.testing.assert_allclose(resumed.history.loss, whole.history.loss, rtol=1e-5)
+
+
+def test_round_trip_keeps_types_and_structure(tmp_path):
+    x0 = {"half": jnp.ones(2, jnp.bfloat16), 3: (np.ones(1), [np.array(1j)]), 4: None, 5: jax.random.key(3), 6: "text"}
+    x0 = {"half": x0.pop("half"), "rest": x0}
+    with jax.enable_x64(True):
+        result = minimize(lambda p: bowl(p["rest"][3][0] - 0.1), x0, learning_rate=0.1, max_steps=3, record=True)
+    result.save(tmp_path / "no suffix")
+    loaded = gdjax.load(tmp_path / "no suffix")
+    assert jax.tree.structure(loaded.params) == jax.tree.structure(result.params) and str(loaded) == str(result)
+    assert loaded.params["half"].dtype == jnp.bfloat16 and loaded.params["rest"][5] == x0["rest"][5]
+    assert loaded.params["rest"][3][0].tolist() == result.params["rest"][3][0].tolist()
+    assert loaded.history.loss.tolist() == result.history.loss.tolist()
+
+
+def test_a_kill_during_save_leaves_the_earlier_file(tmp_path):
+    code = """
+import os, signal, sys, gdjax
+solve = lambda steps: gdjax.minimize(lambda x: x**2, 1, learning_rate=0.1, max_steps=steps)
+solve(3).save(sys.argv[1])
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+solve(9).save(sys.argv[1])"""
+    with start_python("-c", code, tmp_path / "run.npz") as child:
+        assert child.wait() == -9
+    assert gdjax.load(tmp_path / "run.npz").steps == 3
+
+
+def test_bad_files_get_clear_errors(tmp_path):
+    path = tmp_path / "run.npz"
+    minimize(bowl, 1, learning_rate=0.1).save(path)
+    whole = path.read_bytes()
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    flipped = bytes(byte ^ (index % 300 == 299) for index, byte in enumerate(whole))
+    for content in (b"", whole[:100], whole[: len(whole) // 2], whole[:-1], flipped, pickle.dumps([1])):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged, truncated, or no file that gdjax saved"):
+            gdjax.load(path)
+    for foreign in ({"x": np.ones(3)}, {"manifest": np.array([print])}):
+        np.savez(path, **foreign)
+        with pytest.raises(ValueError, match="no file that gdjax saved"):
+            gdjax.load(path)
+    manifest = json.loads(arrays["manifest"].tobytes()) | {"version": 2}
+    np.savez(path, **arrays | {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)})
+    with pytest.raises(ValueError, match="upgrade gdjax"):
+        gdjax.load(path)
