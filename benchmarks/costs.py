@@ -55,9 +55,8 @@ def pruning(work: workloads.Workload) -> None:
     }
     best = {name: call().best().loss for name, call in calls.items()}
     times = timing.best_times(calls, rounds=5)
-    print(
-        f"Halving() on the MLP: {times['full'] / times['pruned']:.1f}x less time, best loss {best['pruned'] / best['full'] - 1:+.0%}"
-    )
+    saving, change = times["full"] / times["pruned"], best["pruned"] / best["full"] - 1
+    print(f"Halving() on the MLP: {saving:.1f}x less time, best loss {change:+.0%}")
 
 
 if __name__ == "__main__":

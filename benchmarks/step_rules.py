@@ -14,14 +14,19 @@ from gdjax import steps
 RATES = gdjax.over(np.geomspace(1e-4, 100, 60))
 RULES = {
     "fixed rate, tuned": {"learning_rate": RATES},
-    "`silver`, tuned": {"optimizer": lambda learning_rate: optax.sgd(steps.silver(1 / learning_rate)), "learning_rate": RATES},
+    "`silver`, tuned": {
+        "optimizer": lambda learning_rate: optax.sgd(steps.silver(1 / learning_rate)),
+        "learning_rate": RATES,
+    },
     "`nesterov_restart`, tuned": {"optimizer": steps.nesterov_restart, "learning_rate": RATES},
-    "Armijo (optax)": {"optimizer": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(50, max_learning_rate=100))},
+    "Armijo (optax)": {
+        "optimizer": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(50, max_learning_rate=100))
+    },
     "`malitsky_mishchenko`": {"optimizer": steps.malitsky_mishchenko()},
     "`barzilai_borwein`": {"optimizer": steps.barzilai_borwein()},
     "no rate (`self_tuning`)": {},
     "`optax.lbfgs`": {"optimizer": optax.lbfgs()},
-}  # fmt: skip
+}
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ def repeat_axes(runs: Any) -> list[str]:
 
 
 def across(runs: Any, values: Array, kept: list[str], pooled: list[str]) -> Array:
-    """`values`, which lie on the grid, with the `kept` axes first, the `pooled` ones flat at the end, and the rest flat between."""
+    """Reshape values on the grid to (each `kept` axis, all other axes as one, the `pooled` axes as one)."""
     names = list(runs.axes)
     order = [names.index(name) for name in [*kept, *(n for n in names if n not in kept + pooled), *pooled]]
     sizes = dict(zip(names, runs.shape, strict=True))

@@ -85,10 +85,8 @@ class Grid:
         if type(tree) is dict:  # In the order written: JAX would sort the keys.
             return {key: self.mark(value, f"{default}.{key}".lstrip(".")) for key, value in tree.items()}
         children, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda child: child is not tree)
-        return treedef.unflatten(
-            self.mark(child, f"{default}.{jax.tree_util.keystr(path, simple=True)}".lstrip("."))
-            for path, child in children
-        )
+        names = (f"{default}.{jax.tree_util.keystr(path, simple=True)}".lstrip(".") for path, _ in children)
+        return jax.tree.unflatten(treedef, map(self.mark, (child for _, child in children), names))
 
     def add(self, name: str | None, default: str, values: Tree, size: int) -> str:
         if not self.is_sweep:

@@ -118,7 +118,8 @@ class _Loops:
         step = jax.jit(lambda shared, own, carry: self._step(self.form.problem(shared, own), carry))
         own, x0 = jax.tree.map(lambda a: a[0], self.inputs)
         _, compile_time, _ = _timed(lambda: step(self.shared, own, start(self.shared, own, x0)))
-        began, taken, gaps = time.perf_counter(), 0, []
+        began, taken = time.perf_counter(), 0
+        gaps: list[float] = []
         for index in np.random.default_rng(0).permutation(len(self.lanes)):
             own, x0 = jax.device_put(jax.tree.map(lambda a, index=index: a[index], self.inputs))
             carry = start(self.shared, own, x0)

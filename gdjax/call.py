@@ -103,11 +103,11 @@ def _rates(rate: Any, params: Tree, grid: Grid) -> tuple[list[Any], Tree]:
         rate = Over(rate)
     whole = is_vector and not fits_x0
     rates, treedef = jax.tree.flatten(rate, is_leaf=lambda _: whole)
-    checked = treedef.unflatten(map(_checked_rate, rates))
+    checked = jax.tree.unflatten(treedef, map(_checked_rate, rates))
     if type(rate) is dict:
         checked = {key: checked[key] for key in rate}
     try:
-        numbered = treedef.unflatten(range(len(rates)))
+        numbered = jax.tree.unflatten(treedef, range(len(rates)))
         owners = jax.tree.map(lambda index, part: jax.tree.map(lambda _: index, part), numbered, params)
     except ValueError as error:
         wanted = jax.tree.structure(params)

@@ -85,7 +85,8 @@ def multiplications(eqn: Any) -> int:
 
 
 def is_number(atom: Any) -> bool:
-    return isinstance(atom, core.Literal) and not atom.aval.shape and jnp.issubdtype(atom.aval.dtype, jnp.floating)
+    aval = atom.aval
+    return isinstance(atom, core.Literal) and not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)
 
 
 def fingerprint(jaxpr: Any, skip_numbers: bool = False) -> Hashable:
@@ -103,7 +104,7 @@ def fingerprint(jaxpr: Any, skip_numbers: bool = False) -> Hashable:
         params = callee(eqn) if eqn.primitive.name in CUSTOM_DERIVATIVES else tuple(eqn.params.items())
         operands = tuple(map(name, eqn.invars))
         lines.append((eqn.primitive, operands, _describe((eqn.ctx, params))))
-        names.update({var: (len(lines), index) for index, var in enumerate(eqn.outvars)})  # type: ignore[misc]
+        names.update({var: (len(lines), index) for index, var in enumerate(eqn.outvars)})
     return inputs, tuple(lines), tuple(map(name, jaxpr.outvars))
 
 

@@ -60,7 +60,7 @@ class SelfTuning:
 
     def update(self, objective: Objective, here: Evaluation, memory: Leaves) -> tuple[Leaves, Leaves]:
         rule = self._rule(objective)
-        state = jax.tree.structure(jax.eval_shape(rule.init, here.params)).unflatten(memory)
+        state = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(rule.init, here.params)), memory)
         downhill = [g.conj() for g in here.grad]
         updates, state = rule.update(
             downhill, state, here.params, value=here.loss, value_fn=objective.value_fn(here.step)

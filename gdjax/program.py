@@ -74,7 +74,7 @@ def trace(name: str, fun: Callable[..., Tree], bound: Leaves, *args: Tree, lift_
     examples, out_trees = list(map(example, inputs)), []
 
     def flat(*leaves: Array) -> Leaves:
-        outputs, out_tree = jax.tree.flatten(fun(*in_tree.unflatten(leaves)))
+        outputs, out_tree = jax.tree.flatten(fun(*jax.tree.unflatten(in_tree, leaves)))
         out_trees.append(out_tree)
         return outputs
 

@@ -11,7 +11,7 @@ from gdjax.trees import Array
 
 @dataclass(frozen=True)
 class Halving:
-    """After `first` steps, and each time the count has grown by `1 / keep`, only the best `keep` of the live runs go on."""
+    """After `first` steps, and each time the count has grown by `1 / keep`, the best `keep` of the live runs go on."""
 
     first: int = 20
     keep: float = 1 / 3

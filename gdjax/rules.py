@@ -191,7 +191,7 @@ def traced(rule: Rule, point: Point, layout: Layout, aux: Skeleton) -> Rule:
 
 def _as_check(name: str, answer: Any) -> Check:
     check = answer if isinstance(answer, Check) else Check(answer)
-    if check.fired is None or jnp.result_type(check.fired) != bool or any(jnp.size(field) != 1 for field in check):
+    if check.fired is None or jnp.result_type(check.fired) != jnp.bool_ or any(jnp.size(field) != 1 for field in check):
         raise TypeError(f"stop: {name} must give one boolean; reduce an array with .all() or .any().")
     types = bool, jnp.int32, float, float
     return Check(*(jnp.asarray(field).astype(dtype).reshape(()) for field, dtype in zip(check, types, strict=True)))

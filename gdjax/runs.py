@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from gdjax.result import Outcome, Result, on_device
 from gdjax.trees import Array, Tree, is_traced, map_arrays
 
 
-class Minimum(NamedTuple):
+@dataclass(frozen=True)
+class Minimum:
     """A point that converged runs reached: the best of them, how many they were, and where in the grid."""
 
     params: Tree
     loss: float
-    count: int  # type: ignore[assignment]
+    count: int
     index: tuple[Array, ...]
 
 
@@ -50,20 +52,22 @@ class Sweep(Outcome):
         """One run as a `Result`, or a part of the grid as a `Sweep`. An optimizer may go by its label."""
         index = self._full_index(index)
         picked = {name: analysis.along(values, at) for (name, values), at in zip(self.axes.items(), index, strict=True)}
-        fields = self._fields() | {"checkpoint": None}
+        fields: dict[str, Any] = self._fields() | {"checkpoint": None}
         for name in ("params", "loss", "grad_norm", "aux", "steps", "cause", "evidence", "lanes"):
             fields[name] = map_arrays(lambda leaf: leaf[index], fields[name])
         if isinstance(self.curves, History):
             fields["curves"] = map_arrays(lambda leaf: leaf[index], self.curves)
         if axes := {name: picked[name] for name, at in zip(self.axes, index, strict=True) if isinstance(at, slice)}:
-            return Sweep(**fields | {"axes": axes})
+            fields["axes"] = axes
+            return Sweep(**fields)
         *_, lane = map(fields.pop, ("axes", "roles", "lanes"))
         if isinstance(self.curves, Log):
             fields["curves"] = self.curves.history(np.asarray(lane))
-        return Result(**fields | {"params": on_device(fields["params"])}, setting=picked, index=index)
+        fields["params"] = on_device(fields["params"])
+        return Result(**fields, setting=picked, index=index)
 
     def best(self, by: str | Callable[[Result], Any] = "loss") -> Result:
-        """The run with the best loss, the fewest `"steps"` to converge, or the lowest `by(result)`. Never a failed one."""
+        """The run with the best loss, the fewest `"steps"` to converge, or the lowest `by(result)`. None that failed."""
         if is_traced(self.cause):
             raise TypeError("best needs values: return the sweep from jax.jit, and call best outside.")
         if callable(by):
@@ -85,9 +89,9 @@ class Sweep(Outcome):
         """The distinct points that converged runs reached, best first. Points within `tol` count as one."""
         found = []
         for lanes in analysis.clusters(self, tol):
-            index = np.unravel_index(lanes, self.shape)
+            index: Any = np.unravel_index(lanes, self.shape)
             first = tuple(axis[0] for axis in index)
-            params = map_arrays(lambda leaf, first=first: leaf[first], self.params)  # type: ignore[misc]
+            params = map_arrays(operator.itemgetter(first), self.params)
             found.append(Minimum(params, float(self.loss[first]), len(lanes), index))
         return found
 

@@ -18,15 +18,16 @@ VERSION = 1
 _RECORDS: dict[str, Any] = {"History": History, "Log": Log}
 
 
+@jax.tree_util.register_pytree_node_class
 class Named(dict[str, Any]):
     """The arrays of a class that a file cannot rebuild, such as a model, by their paths within it."""
 
+    def tree_flatten(self) -> tuple[list[Array], tuple[str, ...]]:
+        return list(self.values()), tuple(self)
 
-jax.tree_util.register_pytree_with_keys(
-    Named,
-    lambda named: ([(jax.tree_util.DictKey(key), leaf) for key, leaf in named.items()], tuple(named)),
-    lambda keys, leaves: Named(zip(keys, leaves, strict=True)),
-)
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], leaves: list[Array]) -> "Named":
+        return cls(zip(names, leaves, strict=True))
 
 
 def write(path: str | os.PathLike[str], kind: str, fields: dict[str, Tree]) -> None:
@@ -74,7 +75,7 @@ def shaped_like(like: Tree, saved: Tree, leading: int) -> Tree:
                 raise ValueError(f"like does not fit the file, where {name} has shape {shape}.")
             if shape is None and not is_key(wanted[name]) and jnp.issubdtype(wanted[name].dtype, jnp.inexact):
                 raise ValueError(f"like does not fit the file, which has no {name}.")
-        return treedef.unflatten(saved.get(name, leaf) for name, leaf in wanted.items())
+        return jax.tree.unflatten(treedef, [saved.get(name, leaf) for name, leaf in wanted.items()])
     try:
         return jax.tree.map(
             lambda part, model: shaped_like(model, part, leading) if isinstance(part, Named) else part,

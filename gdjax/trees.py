@@ -1,6 +1,6 @@
 """Pytree helpers. Users hand in any tree; the kernel sees only flat lists of plain arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, dataclass_transform
 
@@ -114,7 +114,7 @@ class Skeleton:
     treedef: Any
     slots: tuple[Any, ...]
 
-    def fill(self, arrays: Sequence[Array]) -> Tree:
+    def fill(self, arrays: Iterable[Array]) -> Tree:
         rest = iter(arrays)
         return self.treedef.unflatten(s.fill(next(rest)) if isinstance(s, _Hole) else s for s in self.slots)
 
@@ -154,14 +154,14 @@ def cast_like(tree: T, model: Tree) -> T:
 
 def as_real_vector(tree: Tree) -> tuple[Array, Callable[[Array], Tree]]:
     """All the numbers of `tree` as one real vector, no narrower than float32, and the way back."""
-    leaves, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+    leaves, skeleton = split(jax.tree.map(jnp.asarray, tree))
     dtype = np.float64 if any(leaf.real.dtype == np.float64 for leaf in leaves) else np.float32
     parts = [jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf for leaf in leaves]
     vector, unravel = ravel_pytree([part.astype(dtype) for part in parts])
 
     def back(vector: Array) -> Tree:
         pairs = zip(unravel(vector), leaves, strict=True)
-        return treedef.unflatten(
+        return skeleton.fill(
             (jax.lax.complex(*part) if jnp.iscomplexobj(leaf) else part).astype(leaf.dtype) for part, leaf in pairs
         )
 

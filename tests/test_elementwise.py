@@ -48,7 +48,7 @@ def _check(fun, lanes, shared=()):
         return LanesLast(shared, lanes.shape[-1])(jax.value_and_grad(lambda x: fun(x, *shared)))(lanes)
 
     options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    found = jax.jit(as_one_kernel(rewritten), compiler_options=options)(lanes, list(shared))
+    found, _ = jax.jit(as_one_kernel(rewritten), compiler_options=options)(lanes, list(shared))
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-8, atol=1e-10)
 

@@ -98,4 +98,4 @@ def _over_tiles(stage: Callable[..., Tree], form: Form, plan: Strategy) -> Calla
             return lax.map(one, (own, lanes))
         return jax.tree.map(lambda leaf: leaf[None], one(jax.tree.map(lambda leaf: leaf[0], (own, lanes))))
 
-    return elementwise.as_one_kernel(run) if plan.one_kernel else run
+    return elementwise.as_one_kernel(run) if plan.one_kernel else lambda *inputs: (run(*inputs), None)

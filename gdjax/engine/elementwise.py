@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from gdjax import jaxprs
-from gdjax.trees import Array, Leaves, Tree
+from gdjax.trees import Array, Leaves, Tree, split
 
 SMALL_PRODUCT = 4096  # Multiplications in one lane. Above this, a library's matrix product is faster.
 _LARGEST_TRANSPOSE = 2**20
@@ -47,7 +47,7 @@ class LanesLast:
             one_lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
             program, shapes = jax.make_jaxpr(fun, return_shape=True)(*one_lane)
             outputs = self._run(program, list(map(Lanes, jax.tree.leaves(args))))
-            return jax.tree.structure(shapes).unflatten(map(self._spread, outputs))
+            return jax.tree.unflatten(jax.tree.structure(shapes), map(self._spread, outputs))
 
         return mapped
 
@@ -135,22 +135,29 @@ def covers(jaxpr: Any) -> bool:
     return all(_is_simple(eqn) or eqn.primitive.name == "dot_general" for eqn in jaxprs.equations(jaxpr))
 
 
-def as_one_kernel(fun: Callable[..., Tree]) -> Callable[..., Tree]:
+def as_one_kernel(fun: Callable[..., Tree]) -> Callable[..., tuple[Tree, Array]]:
     """Ask XLA:CPU to emit `fun`, loops and all, as one function, where it otherwise dispatches each operation.
 
     It does so by itself only below a size limit. It cannot for library calls, so those leave `fun` as it is.
+    XLA aborts if such a function ignores an argument. So a second result reads them all, and must be kept.
     """
 
-    def fused(*args: Tree) -> Tree:
-        program, shapes = jax.make_jaxpr(jax.jit(fun), return_shape=True)(*args)
-        is_simple = all(map(_is_simple, jaxprs.equations(program.jaxpr)))
+    def with_witness(*args: Tree) -> tuple[Tree, Array]:
+        firsts = [leaf[(0,) * leaf.ndim].astype(bool) for leaf in split(args)[0] if leaf.size]
+        return fun(*args), functools.reduce(jnp.logical_xor, firsts)
+
+    def fused(*args: Tree) -> tuple[Tree, Array]:
+        program, shapes = jax.make_jaxpr(jax.jit(with_witness), return_shape=True)(*args)
+        (eqn,) = program.jaxpr.eqns
+        is_simple = all(map(_is_simple, jaxprs.equations(program.jaxpr))) and all(v.aval.size for v in eqn.invars)
 
         def call(eqn: Any, operands: list[Array]) -> list[Array]:
             with set_xla_metadata(**({"xla_cpu_small_call": "true", "inlineable": "false"} if is_simple else {})):
                 return eqn.primitive.bind(*operands, **eqn.params)
 
-        outputs = jaxprs.interpret(*jaxprs.unpack(program), jax.tree.leaves(args), call)
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), jaxprs.interpret(*jaxprs.unpack(program), jax.tree.leaves(args), call)
+        )
 
     return fused
 

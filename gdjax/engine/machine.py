@@ -16,18 +16,16 @@ T = TypeVar("T")
 
 class Machine:
     def __init__(self, devices: Sequence[Any] | None, is_sweep: bool) -> None:
-        if devices is not None:
-            devices = [devices] if isinstance(devices, jax.Device) else devices
-            if not isinstance(devices, Sequence | np.ndarray) or not all(isinstance(d, jax.Device) for d in devices):
-                raise TypeError(f"devices must be a list like jax.devices(), not {devices!r}.")
-        self.rank = jax.process_index()
-        is_shared = is_sweep and (devices is None or any(d.process_index != self.rank for d in devices))
-        self.rank, self.processes = (self.rank, jax.process_count()) if is_shared else (0, 1)
-        self.devices = (
-            _default_devices(is_sweep)
-            if devices is None
-            else [d for d in devices if d.process_index == jax.process_index()]
-        )
+        rank = jax.process_index()
+        if devices is None:
+            self.devices, is_shared = _default_devices(is_sweep), is_sweep
+        elif isinstance(devices, Sequence | np.ndarray) and all(isinstance(d, jax.Device) for d in devices):
+            self.devices = [device for device in devices if device.process_index == rank]
+            is_shared = len(self.devices) < len(devices)
+        else:
+            raise TypeError(f"devices must be a list like jax.devices(), not {devices!r}.")
+        self.rank: int = rank if is_shared else 0
+        self.processes: int = jax.process_count() if is_shared else 1
         if not self.devices or len({device.platform for device in self.devices}) > 1:
             raise ValueError("devices must hold at least one device of this process, and all of one kind.")
         self.platform = self.devices[0].platform

@@ -120,7 +120,7 @@ class Batch:
     def _run(self, stage: Callable[..., Tree], padded: Array, *inputs: Tree) -> Tree:
         own = self._by_lane(self.team.own, padded)
         with jax.enable_x64(self.team.signature.x64):
-            output = stage(self.team.shared[self.device], own, *inputs)
+            output, _ = stage(self.team.shared[self.device], own, *inputs)
         return jax.tree.map(lambda a: np.asarray(a).reshape(padded.size, *a.shape[2:])[: len(self.members)], output)
 
 

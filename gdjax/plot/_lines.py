@@ -29,7 +29,7 @@ def curves(source: Result | Sweep, y: str = "loss", *, ax: Any = None) -> Any:
     for run, (steps, values), colour in zip(runs, series, colours, strict=True):
         style = "-"
         for name in styled[:1]:
-            style = _STYLES[axes[name].index(run.setting[name]) % len(_STYLES)]  # type: ignore[assignment]
+            style = _STYLES[axes[name].index(run.setting[name]) % len(_STYLES)]
             entries[run.setting[name]] = common.line("0.3", style)
         if run.status == Status.DIVERGED:
             style, entries["diverged"] = ":", common.line("0.3", ":")
