@@ -16,7 +16,7 @@ from gdjax.options import Options
 from gdjax.problem import Problem
 from gdjax.program import trace
 from gdjax.rules import Point, Rule
-from gdjax.trees import Array, Leaves, Skeleton, Tree, example, is_array, is_numbers, split
+from gdjax.trees import Array, Leaves, Skeleton, Tree, example, is_array, is_numbers, is_traced, split
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Call:
 
 def prepare(options: Options, sign: int, is_sweep: bool) -> Call:
     _check_kinds(options)
-    max_steps = checks.count("max_steps", options.max_steps)
+    may_be_traced = is_traced(options.max_steps) and not options.record and options.differentiate != "unrolled"
+    max_steps: Any = options.max_steps if may_be_traced else checks.count("max_steps", options.max_steps)
     grid = Grid(is_sweep)  # Axes come in the order that they are marked.
     x0, layout = lay_out(grid.mark(options.x0, "start"))
     args = grid.mark(as_tuple(options.args), "args")

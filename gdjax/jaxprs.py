@@ -12,6 +12,7 @@ from jax.extend import core
 
 from gdjax.trees import is_array, is_key
 
+SMALL_PRODUCT = 4096  # Multiplications up to which a product is best left to plain arithmetic, not to a library.
 CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", *CUSTOM_DERIVATIVES}
 

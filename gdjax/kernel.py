@@ -13,8 +13,6 @@ from gdjax.problem import Problem, State
 from gdjax.status import Cause
 from gdjax.trees import Array, Leaves, Tree, select
 
-WATCH_EVERY = 32  # Steps between two looks for a repeated state. Finds every cycle whose length divides it.
-
 
 def start(problem: Problem, x0: Leaves) -> State:
     objective = problem.objective
@@ -63,10 +61,16 @@ def _judge(problem: Problem, state: State, updates: Leaves) -> State:
 
 def watch(problem: Problem, state: State, now: Array) -> State:
     """A run that is exactly where it was, memory and all, will never get anywhere else."""
-    due = state.running & (now % WATCH_EVERY == 0)
+    due = state.running & (_steps_to_watch(now - 1) == 1)
     same = [jnp.all(a == b) for a, b in zip(state.position, state.anchor or (), strict=True)]
     cause = jnp.where(jax.tree.reduce(jnp.logical_and, same, due), Cause.REPEAT.value, state.cause)
     return state._replace(cause=cause, anchor=select(due, state.position, state.anchor))
+
+
+def _steps_to_watch(now: Array) -> Array:
+    """Watches come every 32 steps, and later 16 times per doubling. They find each cycle whose length divides that."""
+    period = 1 << jnp.maximum(27 - lax.clz(now), 5)
+    return period - (now & (period - 1))
 
 
 def is_finite(here: Evaluation) -> Array:
@@ -89,7 +93,7 @@ def descend(
     """
 
     def up_to_watch(carry: Any) -> Any:
-        end = carry[0] + jnp.minimum(WATCH_EVERY - carry[0] % WATCH_EVERY, until - carry[0])
+        end = carry[0] + jnp.minimum(_steps_to_watch(carry[0]), until - carry[0])
 
         def one(_: Any, carry: Any) -> Any:
             now, state, notes = carry

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import errors
+from jax.lax import Precision
 
 from gdjax import jaxprs
 from gdjax.trees import Array, Leaves, Tree, example, node, static
@@ -46,7 +47,7 @@ class Program:
             return jax.lax.index_in_dim(self.numbers, next(position), keepdims=False).astype(atom.aval.dtype)
 
         inputs = jax.tree.leaves((self.bound, args))
-        outputs = jaxprs.interpret(self.code.jaxpr, self.consts, inputs, literal=literal)
+        outputs = jaxprs.interpret(self.code.jaxpr, self.consts, inputs, _bind, literal)
         return self.code.out_tree.unflatten(map(jax.numpy.asarray, outputs))
 
     @property
@@ -99,6 +100,14 @@ def trace(name: str, fun: Callable[..., Tree], bound: Leaves, *args: Tree, lift_
 def full_precision() -> Any:
     """A GPU's default, TF32, leaves a floor in the gradient norm far above the usual tolerances."""
     return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")  # type: ignore[attr-defined]
+
+
+def _bind(eqn: Any, operands: Leaves) -> Leaves:
+    """A CPU always multiplies at full precision, but asking for it makes XLA sum a long product in slow order."""
+    is_strict = eqn.primitive.name == "dot_general" and eqn.params["precision"] == (Precision.HIGHEST,) * 2
+    if is_strict and jaxprs.multiplications(eqn) > jaxprs.SMALL_PRODUCT and jax.default_backend() == "cpu":
+        eqn = eqn.replace(params=eqn.params | {"precision": (Precision.DEFAULT,) * 2})
+    return jaxprs.bind(eqn, operands)
 
 
 def _numbers(jaxpr: Any) -> Array:

@@ -13,7 +13,7 @@ from gdjax.trees import Array
 class Halving:
     """After `first` steps, and each time the count has grown by `1 / keep`, the best `keep` of the live runs go on."""
 
-    first: int = 20
+    first: int = 10
     keep: float = 1 / 3
 
     def __post_init__(self) -> None:

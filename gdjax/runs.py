@@ -67,7 +67,7 @@ class Sweep(Outcome):
         return Result(**fields, setting=picked, index=index)
 
     def best(self, by: str | Callable[[Result], Any] = "loss") -> Result:
-        """The run with the best loss, the fewest `"steps"` to converge, or the lowest `by(result)`. None that failed."""
+        """Of the runs that did not fail: the best loss, the fewest `"steps"` to converge, or the lowest `by(run)`."""
         if is_traced(self.cause):
             raise TypeError("best needs values: return the sweep from jax.jit, and call best outside.")
         if callable(by):

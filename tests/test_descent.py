@@ -142,6 +142,11 @@ def test_under_jit_and_vmap():
     assert "smaller" in jax.tree.map(lambda leaf: leaf[3], results).message
 
 
+def test_the_budget_may_be_traced():
+    solve = jax.vmap(lambda budget: minimize(bowl, 1, learning_rate=0.25, max_steps=budget).params)
+    assert solve(jnp.arange(3)).tolist() == [1, 0.5, 0.25]
+
+
 def test_result_is_plain_data():
     result = minimize(lambda x: bowl(x), [1, 2], learning_rate=0.25, stop=stop.when(lambda p: p.step == 2), record=True)
     for copy in (pickle.loads(pickle.dumps(result)), jax.jit(lambda r: r)(result)):

@@ -16,9 +16,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from gdjax import jaxprs
 from gdjax.trees import Array, Leaves, Tree, split
 
-SMALL_PRODUCT = 4096  # Multiplications in one lane. Above this, a library's matrix product is faster.
 _LARGEST_TRANSPOSE = 2**20
-_POINTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+_POINTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj
     convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite
     le lgamma digamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or pow real rem round
     rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub
@@ -87,9 +86,10 @@ class LanesLast:
 
     def _dot(self, eqn: Any, left: Any, right: Any) -> Array:
         (summed, batch), dtype = eqn.params["dimension_numbers"], eqn.outvars[0].aval.dtype
-        if jaxprs.multiplications(eqn) > SMALL_PRODUCT:
+        if jaxprs.multiplications(eqn) > jaxprs.SMALL_PRODUCT:
             matrix, lanes, i = (left, right, 0) if isinstance(right, Lanes) else (right, left, 1)
-            if isinstance(matrix, Lanes) or batch[0] or matrix.ndim != 2 or len(summed[i]) != 1:
+            is_plain = not isinstance(matrix, Lanes) and matrix.ndim == 2 and len(summed[i]) == 1 and not batch[0]
+            if not is_plain:
                 return self._batched_dot(eqn, left, right)
             rows = matrix if summed[i][0] == 1 else self.transposes.get(id(matrix), matrix.T)
             columns = jnp.moveaxis(lanes.array, summed[1 - i][0], 0)

@@ -88,25 +88,20 @@ class Run:
         return [done for share in machine.gather(list(self._here(team, work, mine, *args))) for done in share]
 
     def _here(self, team: Team, work: Callable[..., Done], members: Array, *args: Any) -> Iterator[Done]:
-        def attempt(batch: Batch) -> Done | Exception | None:
-            try:
-                return None if work is Batch.advance and self.monitor.cause() else work(batch, *args)
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                return error
+        """This process's share. Batches that find no memory on the device are tried again, narrower."""
 
-        batches = team.batches(members)
-        finished, failure = [members[:0]], None
-        for done in (map if len(batches) == 1 else self._pool.map)(attempt, batches):
-            if isinstance(done, Exception):
-                failure = done
-            elif done:
+        def attempt(batch: Batch) -> Done | None:
+            return None if work is Batch.advance and self.monitor.cause() else work(batch, *args)
+
+        finished = [members[:0]]
+        try:
+            batches = team.batches(members)
+            for done in filter(None, (map if len(batches) == 1 else self._pool.map)(attempt, batches)):
                 finished.append(done.members)
                 yield done
-        if failure:
-            if not team.narrow():
-                raise failure
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error) or not team.narrow():
+                raise
             yield from self._here(team, work, np.setdiff1d(members, np.concatenate(finished)), *args)
 
     def _absorb(self, team: Team, results: Iterable[Done]) -> None:
@@ -128,8 +123,10 @@ class Run:
         live = [(team, np.flatnonzero(team.state.running)) for team in self.teams]
         losses = np.empty(self.call.grid.size)
         for team, members in live:
-            for done in self.everywhere(team, Batch.finish, members):
-                losses[team.lanes[done.members]] = team.problem.objective.sign * done.output.loss
+            losses[team.lanes[members]] = (team.state.kept or team.state.here).loss[members]
+            if (objective := team.problem.objective).whole_loss:  # The state has only a batch's loss.
+                for done in self.everywhere(team, Batch.finish, members):
+                    losses[team.lanes[done.members]] = objective.sign * done.output.loss
         lanes = np.sort(np.concatenate([team.lanes[members] for team, members in live]))
         losers = lanes[prune.losers(losses[lanes])]
         for team in self.teams:

@@ -7,7 +7,6 @@ from typing import Any
 from jax.extend import core
 
 from gdjax import jaxprs
-from gdjax.engine.elementwise import SMALL_PRODUCT
 
 _SMALL_WORK = 6000  # Above this many operations a step, real matrix products beat the elementwise rewrite.
 _VECTOR_WIDTH = 128  # Enough independent vectors to hide latency, few enough to stay in the first-level cache.
@@ -46,7 +45,7 @@ class Strategy:
 
     def untiled(self) -> "Strategy":
         """For the stages without a loop, which compile sooner as one wide tile."""
-        return replace(self, width=self.capacity, tiles=1)
+        return replace(self, width=self.capacity, tiles=1) if self.one_kernel else self
 
     def for_lanes(self, lanes: int) -> "Strategy":
         """The narrowest of a few widths that holds `lanes`."""
@@ -71,13 +70,15 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
         strategy = Strategy(width, tiles, elementwise=True, one_kernel=True)
     else:
         width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
+        has_own_matrices = profile.own_product > jaxprs.SMALL_PRODUCT
         # Rows of lanes pay from a few vectors' length on; matrices of a lane's own are best multiplied one by one.
-        if profile.is_simple and width >= 32 and profile.own_product <= SMALL_PRODUCT:
+        if profile.is_simple and width >= 32 and not has_own_matrices:
             strategy = Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
         elif width >= 16:
             strategy = Strategy(width // 4)
         else:
-            strategy = Strategy(1, elementwise=profile.is_simple)
+            tiles = 4 if share >= 8 and profile.footprint <= _CACHE_BYTES else 1  # Fewer calls, for quick lanes.
+            strategy = Strategy(1, tiles, elementwise=profile.is_simple and has_own_matrices)
     rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 1), 4096)
     return replace(strategy, rows=rows, brief_ends=platform == "cpu" and lanes * profile.work <= _BRIEF_WORK)
 

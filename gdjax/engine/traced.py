@@ -41,7 +41,7 @@ def solve(call: Call, constant: bool = False) -> tuple[Report, History | None]:
         inputs = shared, call.grid.by_lane(own, lanes), call.grid.by_lane(call.x0, lanes)
         inputs = lax.stop_gradient(inputs) if constant else inputs
         rows = -(-call.max_steps // problem.recorder.every) if problem.recorder else None
-        parts.append(_program(form, rows)(*inputs, np.int32(call.max_steps)))
+        parts.append(_program(form, rows)(*inputs, jnp.asarray(call.max_steps, jnp.int32)))
     if len(parts) == 1:
         return parts[0]
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[np.argsort(np.concatenate(order))], *parts)
