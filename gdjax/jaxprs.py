@@ -80,9 +80,11 @@ def sources(jaxpr: Any) -> list[set[int]]:
 
 
 def multiplications(eqn: Any) -> int:
-    """In a `dot_general`."""
-    summed = eqn.params["dimension_numbers"][0][0]
-    return eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in summed)
+    """In a product or a convolution."""
+    numbers, (left, right) = eqn.params["dimension_numbers"], (var.aval for var in eqn.invars)
+    if eqn.primitive.name == "dot_general":
+        return eqn.outvars[0].aval.size * math.prod(left.shape[axis] for axis in numbers[0][0])
+    return eqn.outvars[0].aval.size * right.size // right.shape[numbers.rhs_spec[0]]
 
 
 def is_number(atom: Any) -> bool:

@@ -23,7 +23,7 @@ class Profile:
     work: int  # Arithmetic operations, roughly.
     footprint: int  # Bytes of all the values it computes.
     row_bytes: int  # Of a row of history; 0 with none.
-    own_product: int  # Multiplications in the largest product whose two sides both differ by lane.
+    own_product: int  # Multiplications in the largest convolution, or product of two of a lane's own arrays.
     is_simple: bool  # Whether the elementwise rewrite covers it.
     has_loop: bool  # Whether it holds a loop of unknown length, so that `work` is only a floor.
 
@@ -34,6 +34,7 @@ class Strategy:
     tiles: int = 1  # Tiles in one call, one after another.
     elementwise: bool = False
     one_kernel: bool = False  # Whether to ask XLA for a single function.
+    eager: bool = True  # Whether to look for a live lane at every step, which the cheapest steps cannot afford.
     block: int = 1  # Masked steps between two tests of the loop's condition.
     rows: int = 0  # Of history in one call.
     shrinks: bool = False  # Whether to compile narrower tiles as lanes finish.
@@ -67,14 +68,14 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
         strategy = Strategy(width, block=32 if is_light else 1, shrinks=True)
     elif profile.is_simple and profile.work <= _SMALL_WORK:
         width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 1 if lanes <= 256 else 16 if lanes <= 8192 else 64)
-        strategy = Strategy(width, tiles, elementwise=True, one_kernel=True)
+        strategy = Strategy(width, tiles, elementwise=True, one_kernel=True, eager=lanes == 1 or profile.work > 128)
     else:
         width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
         has_own_matrices = profile.own_product > jaxprs.SMALL_PRODUCT
         # Rows of lanes pay from a few vectors' length on; matrices of a lane's own are best multiplied one by one.
         if profile.is_simple and width >= 32 and not has_own_matrices:
             strategy = Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
-        elif width >= 16:
+        elif width >= 16 and not has_own_matrices:
             strategy = Strategy(width // 4)
         else:
             tiles = 4 if share >= 8 and profile.footprint <= _CACHE_BYTES else 1  # Fewer calls, for quick lanes.
@@ -92,11 +93,8 @@ def measure(jaxpr: Any) -> tuple[int, int]:
         if inner and eqn.primitive.name != "scatter-add":
             work += eqn.params.get("length", 1) * sum(cost for cost, _ in inner)
             footprint += sum(size for _, size in inner)
-        elif eqn.primitive.name == "dot_general":
+        elif eqn.primitive.name in ("dot_general", "conv_general_dilated"):
             work += jaxprs.multiplications(eqn)
-        elif eqn.primitive.name == "conv_general_dilated":
-            kernel = eqn.invars[1].aval
-            work += sizes[0] * kernel.size // kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
         else:
             work += sum(sizes)
         if jaxprs.callee(eqn) is None:
@@ -115,7 +113,7 @@ def largest_own_product(program: Any, differs: list[bool]) -> int:
         return jaxprs.interpret(jaxpr, [False] * len(consts), inputs, apply, lambda _: False)
 
     def apply(eqn: Any, inputs: list[bool]) -> list[bool]:
-        if eqn.primitive.name == "dot_general" and all(inputs):
+        if eqn.primitive.name == "conv_general_dilated" or (eqn.primitive.name == "dot_general" and all(inputs)):
             sizes.append(jaxprs.multiplications(eqn))
         callee = jaxprs.callee(eqn)
         return [any(inputs)] * len(eqn.outvars) if callee is None else run(callee, inputs)

@@ -62,11 +62,10 @@ class Tile:
 
     def advance(self, state: State, now: Array, until: Array) -> tuple[State, History | None]:
         """Also returns `plan.rows` rows of history after step `now`, valid as far as each lane got."""
-        state = self._inward(state)
+        state, plan = self._inward(state), self.plan
         note, notes = self._notebook(state, now)
         step, watch = self._step, self._each(kernel.watch)
-        is_eager = self.plan.width == 1 or not self.plan.one_kernel
-        _, state, notes = kernel.descend(step, watch, note, (now, state, notes), until, self.plan.block, is_eager)
+        _, state, notes = kernel.descend(step, watch, note, (now, state, notes), until, plan.block, plan.eager)
         return self._outward(state), self._outward(notes, depth=1)
 
     def finish(self, state: State) -> report.Report:
