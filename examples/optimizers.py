@@ -26,7 +26,7 @@ call["optimizer"] = over(
 )
 winners = gdjax.sweep(rosenbrock, [-1.2, 1], learning_rate=over(rates, "optimizer"), record=True, **call)
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
+figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.2), layout="constrained")
 gdjax.plot.sweep(runs, "steps", ax=left)
 gdjax.plot.curves(winners, ax=right).set(xscale="log", xlim=(1, None))
 figure.savefig("optimizers.png", dpi=130)

@@ -42,7 +42,7 @@ def explain(result: Any) -> str:
     if cause in _FIXED:
         return _FIXED[cause]
     if cause == Cause.BUDGET:
-        return f"All {int(result.steps):,} steps were taken{_measures(result, ': ')}. {_budget_advice(result)}".strip()
+        return f"The budget of {steps(result)} ran out{_measures(result, ': ')}. {_budget_advice(result)}".strip()
     if cause == Cause.REPEAT:
         return f"Nothing changes any more{_measures(result, ', and ')}. {_stall_advice(result)}"
     fired = _measures(result, "", only_fired=True) or "The rule fired"
@@ -60,7 +60,11 @@ def describe(result: Any) -> str:
     }
     table = [f"  {name:<10} {text}" for name, text in lines.items()]
     message = textwrap.fill(result.message, 100, initial_indent="  ", subsequent_indent="  ")
-    return "\n".join([f"{result.status.name} after {int(result.steps):,} steps", *table, message])
+    return "\n".join([f"{result.status.name} after {steps(result)}", *table, message])
+
+
+def steps(result: Any) -> str:
+    return "1 step" if result.steps == 1 else f"{int(result.steps):,} steps"
 
 
 def settings(setting: dict[str, Any], index: Sequence[int] = ()) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gdjax import analysis
-from gdjax.messages import brief, settings
+from gdjax.messages import brief, settings, steps
 from gdjax.status import Cause, Status
 from gdjax.trees import Array
 
@@ -57,9 +57,7 @@ def _rows(runs: Any) -> list[tuple[str, str]]:
 
 
 def _run(result: Any) -> str:
-    return (
-        f"loss {float(result.loss):.6g} after {int(result.steps):,} steps, at {settings(result.setting, result.index)}"
-    )
+    return f"loss {float(result.loss):.6g} after {steps(result)}, at {settings(result.setting, result.index)}"
 
 
 def _diverged(runs: Any, axis: str) -> list[tuple[str, str]]:

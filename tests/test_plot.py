@@ -57,7 +57,9 @@ def test_sweep_has_a_line_for_each_optimizer_and_a_band_across_starts(ax, standa
 def test_sweep_of_steps_leaves_out_what_did_not_converge(ax):
     plot.sweep(sweep(bowl, 1, learning_rate=[0.25, 0.5, 9]), "steps", ax=ax)
     np.testing.assert_equal(ax.lines[0].get_ydata(), [18, 1, np.nan])
-    assert "diverged" in _legend(ax) and ax.collections[-1].get_offsets().tolist() == [[0.5, 1]]
+    assert (
+        ax.get_xlim()[1] > 9 and "diverged" in _legend(ax) and ax.collections[-1].get_offsets().tolist() == [[0.5, 1]]
+    )
 
 
 def test_heat_map(ax):

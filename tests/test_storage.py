@@ -32,7 +32,7 @@ def _saved_call(**more):
 def test_format_1_opens_and_resumes(standard_promotion):
     saved = gdjax.load(ROOT / "tests" / "data" / "format-1.npz")
     assert saved.axes["optimizer"] == ["sgd", "adam"] and saved[1, 0, "adam"].history.step.tolist() == [0, 2, 4, 6, 7]
-    assert saved[0, 0, 0].history.loss[0] == 28.5 and "All 7 steps" in saved.best().message
+    assert saved[0, 0, 0].history.loss[0] == 28.5 and "budget of 7 steps" in saved.best().message
     np.testing.assert_allclose(saved.aux["w"], _saved_call(max_steps=7).params["w"], rtol=1e-5)
     resumed, whole = _saved_call(max_steps=12, resume=saved), _saved_call(max_steps=12)
     np.testing.assert_allclose(resumed.history.loss, whole.history.loss, rtol=1e-5)

@@ -51,7 +51,9 @@ def sweep(runs: Sweep, y: str = "loss", *, ax: Any = None) -> Any:
         height = best.setting[shown[1]] if is_map else float(getattr(best, y))
         entries["best run"] = ax.scatter(best.setting[shown[0]], height, **_STAR)
     ax.set(xlabel=common.plain(shown[0]), xscale=_axis_scale(runs, shown[0]))
-    common.legend(ax, entries)
+    ax.autoscale_view(scaley=False)
+    beside = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "frameon": False}
+    common.legend(ax, entries, **{"loc": "upper right"} if is_map else beside)
     return ax
 
 
@@ -100,6 +102,7 @@ def _lines(ax: Any, runs: Sweep, costs: Array, y: str, shown: list[str], repeats
             top = np.full(np.sum(at & ~is_shown), 0.975 - 0.03 * index)  # With no value to show, along the top.
             ax.scatter(x[at & ~is_shown], top, size, colour, marker=mark, transform=ax.get_xaxis_transform())
             marks[label] = ax.scatter([], [], 22, "0.3", marker=mark)
+    ax.update_datalim(np.c_[x, x], updatey=False)  # Rates with no value to show belong in the view too.
     values = _shown_range(runs, costs, y)
     ax.set(ylabel="steps to converge" if y == "steps" else "final loss", yscale=common.scale_for(values, 20))
     if values.size and np.ptp(values):
