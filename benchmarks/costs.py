@@ -1,6 +1,7 @@
 """What scale and features cost: python -m benchmarks.costs"""
 
 import resource
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -17,6 +18,25 @@ def many_lanes() -> None:
         times = timing.best_times({"sweep": work.sweep, "minima": runs.minima}, rounds=2)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(f"{lanes:,} lanes: {times['sweep']:.3f} s, minima {times['minima']:.3f} s, process peak {peak:.2f} GB")
+
+
+def tenfold() -> None:
+    """Least squares by a fixed number of steps, with one size at a time made ten times larger."""
+
+    def sweep(steps: int = 300, parameters: int = 50, rows: int = 2000) -> Callable[[], gdjax.Sweep]:
+        data = jax.device_put((np.random.default_rng(0).normal(size=(rows, parameters)), np.ones(rows)))
+        work = workloads.Workload(workloads.least_squares, data, np.zeros((1, parameters)), np.full(16, 1e-3), 0, steps)
+        work.sweep(stop=None, record=True)
+        return lambda: work.sweep(stop=None, record=True)
+
+    calls = {
+        "usual": sweep(),
+        "steps": sweep(steps=3000),
+        "parameters": sweep(parameters=500),
+        "rows": sweep(rows=20_000),
+    }
+    times = timing.best_times(calls, rounds=2)
+    print("ten times the", ", ".join(f"{name}: {times[name] / times['usual']:.1f}x" for name in list(calls)[1:]))
 
 
 def short_call() -> None:
@@ -63,6 +83,7 @@ if __name__ == "__main__":
     print(timing.setting())
     many_lanes()
     short_call()
+    tenfold()
     suite = workloads.load()
     long_run(suite["line fit"])
     recording(suite["MLP"])

@@ -51,6 +51,9 @@ def _takes(options: Callable[P, Options]) -> Callable[[Callable[[Any], T]], Call
 def minimize(options: Options) -> Result:
     """Descend from `x0` on `fun(params, *args)` until `stop` fires or `max_steps` are taken.
 
+    With `learning_rate`, the step is that of `optax.sgd`; with `optimizer`, any from optax; with neither, gdjax
+    picks its own. How the run ended is the result's `status` and `message`, never an exception.
+
     >>> import gdjax
     >>> result = gdjax.minimize(lambda x: (x - 3) ** 2, 0, learning_rate=0.5)
     >>> result.status.name, float(result.params)

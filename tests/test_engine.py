@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gdjax import Record, minimize, over, stop, sweep
-from gdjax.engine.strategy import Profile, choose
+from gdjax.engine.profile import Profile
+from gdjax.engine.strategy import choose
 from gdjax.engine.team import Batch
 from tests.helpers import bowl, engine, himmelblau, output_of, run_python, start_python
 

@@ -9,9 +9,10 @@ import jax
 from jax import lax
 from jax.sharding import SingleDeviceSharding
 
-from gdjax import jaxprs, kernel, report
-from gdjax.engine import elementwise, strategy
-from gdjax.engine.strategy import Profile, Strategy
+from gdjax import kernel, report
+from gdjax.engine import elementwise
+from gdjax.engine.profile import Profile
+from gdjax.engine.strategy import Strategy
 from gdjax.engine.tile import Form, Tile
 from gdjax.objective import STEP
 from gdjax.problem import State
@@ -49,21 +50,17 @@ class Stages(NamedTuple):
 @functools.lru_cache(_CACHED)
 def survey(signature: Signature) -> tuple[Profile, State]:
     """What a step costs, and the shapes of a lane's state."""
-    problem = signature.form.problem(list(signature.shared), list(signature.own))
-    state = jax.eval_shape(lambda *args: kernel.start(*args), problem, list(signature.x0))
+    # Only leaves go in as arguments: JAX's own caches would keep the problem's programs alive.
+    form, leaves = signature.form, (list(signature.shared), list(signature.own))
+    state = jax.eval_shape(lambda leaves, x0: kernel.start(form.problem(*leaves), x0), leaves, list(signature.x0))
 
-    def step(problem: Any, state: State, now: Array) -> Tree:
+    def step(leaves: tuple[Leaves, Leaves], state: State, now: Array) -> Tree:
+        problem = form.problem(*leaves)
         return kernel.step(problem, state, now), problem.recorder and report.current_row(problem, state)
 
-    program, (_, row) = jax.make_jaxpr(step, return_shape=True)(problem, state, STEP)
-    work, footprint = strategy.measure(program.jaxpr)
-    has_loop = any(
-        eqn.primitive.name in ("while", "pure_callback", "io_callback") for eqn in jaxprs.equations(program.jaxpr)
-    )
-    footprint += byte_count((state, signature.own))
-    differs = [*signature.form.is_own, *(True for _ in jax.tree.leaves(state)), False]
-    own_product = strategy.largest_own_product(program, differs)
-    return Profile(work, footprint, byte_count(row), own_product, elementwise.covers(program.jaxpr), has_loop), state
+    program, (_, row) = jax.make_jaxpr(step, return_shape=True)(leaves, state, STEP)
+    differs = [False] * len(signature.shared) + [True] * len(jax.tree.leaves((signature.own, state))) + [False]
+    return Profile.of(program, differs, byte_count(row)), state
 
 
 @functools.lru_cache(_CACHED)

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from gdjax.call import Call
-from gdjax.engine.machine import Machine, host_bytes
+from gdjax.engine import limits
+from gdjax.engine.machine import Machine
 from gdjax.engine.monitor import Monitor
 from gdjax.engine.pacing import Pacer
 from gdjax.engine.team import Batch, Done, Team, scatter
@@ -18,6 +19,8 @@ from gdjax.report import Report
 from gdjax.status import Cause
 from gdjax.trees import Array, byte_count
 
+_REPORT_BYTES = 64  # Of each lane, besides its last point.
+
 
 class Run:
     """One call's lanes, and the threads that work on them. Use it in a `with` block."""
@@ -25,7 +28,12 @@ class Run:
     def __init__(self, call: Call, machine: Machine, monitor: Monitor) -> None:
         self.call, self.machine, self.monitor = call, machine, monitor
         self.teams = [Team(call, index, machine) for index in range(len(call.problems))]
-        _refuse_if_too_large(call, self.teams)
+        lane_bytes = max(byte_count((team.lane_state, team.lane_state.here)) for team in self.teams) + _REPORT_BYTES
+        limits.check_grid(call.grid.shape, call.grid.size * lane_bytes)
+        problem = call.problems[0]
+        if problem.recorder and problem.rule is None:  # With a rule, the budget says nothing of the steps to come.
+            rows = call.grid.size * (call.max_steps // problem.recorder.every + 2)
+            limits.check_history(rows * (self.teams[0].profile.row_bytes + 8))
         for team in self.teams:
             team.allocate()
         self.scroll = Scroll()
@@ -57,10 +65,7 @@ class Run:
                 continue
             # Lanes are ahead only after an interruption. The others catch up, so that all share one clock.
             until = int(ahead[ahead > now].min(initial=self.call.max_steps))
-            lengths = [
-                self._pacers[team].stretch(now, len(m)) for team, m in zip(self.teams, live, strict=True) if len(m)
-            ]
-            until = min(until, now + min(self.machine.gather(min(lengths))), prune.next_cut(now) if prune else until)
+            until = min(until, now + self._stretch(now, live), prune.next_cut(now) if prune else until)
             for team, members, at in zip(self.teams, live, steps, strict=True):
                 self._absorb(team, self.everywhere(team, Batch.advance, members[at == now], now, until))
             self.monitor.look(until, self.teams, snapshot)
@@ -114,6 +119,11 @@ class Run:
         if any(paces):
             self._pacers[team].pace = max(paces)
 
+    def _stretch(self, now: int, live: list[Array]) -> int:
+        """The shortest that any team in any process asks for."""
+        busy = [(team, len(members)) for team, members in zip(self.teams, live, strict=True) if len(members)]
+        return min(self.machine.gather(min(self._pacers[team].stretch(now, count) for team, count in busy)))
+
     def _cut(self, prune: Halving, now: int) -> bool:
         """Prune, unless that was done at this step before an interruption. Returns whether any lane ended."""
         for team in self.teams:
@@ -134,26 +144,4 @@ class Run:
         return len(losers) > 0
 
     def _history_is_full(self) -> Cause:
-        return Cause.MEMORY if self.scroll.bytes > _history_limit() else Cause.RUNNING
-
-
-def _history_limit() -> float:
-    return host_bytes() / 6  # Growing and sorting a history take several copies of it.
-
-
-def _refuse_if_too_large(call: Call, teams: list[Team]) -> None:
-    lanes, first = call.grid.size, teams[0]
-    needed = sum(team.size * (byte_count((team.lane_state, team.lane_state.here)) + 64) for team in teams)
-    if needed > host_bytes() * 0.8:
-        raise ValueError(
-            f"The grid {call.grid.shape} has {lanes:,} runs, which need {needed / 1e9:,.1f} GB; there are "
-            f"{host_bytes() / 1e9:,.1f} GB. Sweep it in parts, or give axes one name to move them together."
-        )
-    # With a rule, the budget says nothing about the steps that will be taken.
-    if (recorder := first.problem.recorder) and first.problem.rule is None:
-        needed = lanes * (call.max_steps // recorder.every + 2) * (first.profile.row_bytes + 8)
-        if needed > _history_limit():
-            raise ValueError(
-                f"record would hold {needed / 1e9:,.1f} GB, and {_history_limit() / 1e9:,.1f} GB is the most that "
-                "fits. Record less often with gdjax.Record(every=...), or without params."
-            )
+        return Cause.MEMORY if self.scroll.bytes > limits.history_bytes() else Cause.RUNNING

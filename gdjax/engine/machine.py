@@ -1,15 +1,15 @@
 """The devices, cores, memory and other processes that a call may use."""
 
-import math
 import os
 import pickle
-import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from gdjax.engine.limits import host_bytes
 
 T = TypeVar("T")
 
@@ -46,17 +46,6 @@ class Machine:
         length_in_bits = int(multihost_utils.process_allgather(np.int32(len(payload).bit_length())).max())
         padded = np.pad(payload, (0, 2**length_in_bits - len(payload)))  # Few sizes, so few compilations.
         return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
-
-
-def host_bytes() -> float:
-    """The memory that this process may use, where the system tells."""
-    if sys.platform == "win32":
-        return math.inf
-    import resource
-
-    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return physical if cap == resource.RLIM_INFINITY else min(physical, cap)
 
 
 def _default_devices(is_sweep: bool) -> list[Any]:

@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from gdjax.call import Call
-from gdjax.engine import tile
-from gdjax.engine.machine import host_bytes
+from gdjax.engine import limits, tile
 from gdjax.engine.strategy import Strategy
 from gdjax.engine.tile import Form, Tile
 from gdjax.history import History, padding
@@ -64,11 +63,7 @@ def _program(form: Form, rows: int | None) -> Any:
 def _with_history(lanes: Tile, state: State, first: Tree, max_steps: Array, rows: int) -> tuple[Report, History]:
     assert lanes.recorder is not None
     every = lanes.recorder.every
-    if (needed := byte_count(first) * (rows + 1)) > host_bytes() / 2:
-        raise ValueError(
-            f"Under jax.jit, record is sized by max_steps, and would hold {needed / 1e9:,.1f} GB. "
-            "Lower max_steps, or record less often with gdjax.Record(every=...)."
-        )
+    limits.check_history(byte_count(first) * (rows + 1))
     span = min(_ROWS * every, 2**31 - 1)
 
     def stretch(state: State, now: Array) -> tuple[State, Tree]:
