@@ -117,6 +117,8 @@ def _rates(rate: Any, params: Tree, grid: Grid) -> tuple[list[Any], Tree]:
 
 
 def _checked_rate(rate: Any) -> Any:
+    if isinstance(rate, Over) and any(map(callable, jax.tree.leaves(rate.values))):
+        raise TypeError("learning_rate: to compare schedules, write optimizer=over({'a': optax.sgd(schedule), ...}).")
     if not callable(rate):
         return checks.real("learning_rate", rate)
     if optimizers.is_transformation(first := rate(np.int32(0))):
@@ -180,7 +182,8 @@ def _mark_thresholds(rule: Rule | None, grid: Grid) -> Rule | None:
 
 def _ready_rule(rule: Rule, objective: Objective, here: Evaluation, layout: Layout, aux: Skeleton) -> Rule:
     rule = rules.traced(rule, Point(*here, None, objective.sign), layout, aux)
-    return rules.Confirmed(rule) if objective.has_keys else rule
+    # A look at the whole data is worth many single draws.
+    return rules.Confirmed(rule, 8 if objective.whole_loss else 100) if objective.has_keys else rule
 
 
 def _recorder(record: bool | Record | None, params: Leaves, layout: Layout) -> tuple[Recorder | None, Skeleton | None]:

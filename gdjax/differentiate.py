@@ -15,6 +15,7 @@ from gdjax.call import Call
 from gdjax.engine import traced
 from gdjax.history import History
 from gdjax.norms import norm
+from gdjax.objective import probe_rate
 from gdjax.optimizers import Optax, SelfTuning
 from gdjax.options import Options
 from gdjax.problem import Problem, State
@@ -92,14 +93,13 @@ def _implicit(problem: Problem, found: Report) -> Report:
     def evaluate(vector: Array) -> Any:
         return objective.evaluate(unravel(vector), found.steps, whole=True)
 
+    rate = probe_rate(evaluate(solution))
+
     def residual(vector: Array) -> Array:
-        here = evaluate(vector)
-        downhill = [g.conj() for g in here.grad]
+        gradient = as_real_vector([g.conj() for g in evaluate(vector).grad])[0]
         if objective.projection is None:
-            return as_real_vector(downhill)[0]
-        return (
-            vector - as_real_vector(objective.project([x - g for x, g in zip(here.params, downhill, strict=True)]))[0]
-        )
+            return gradient
+        return vector - as_real_vector(objective.project(unravel(vector - rate * gradient)))[0]
 
     def root(tangent_solve: Callable[[Any, Array], Array]) -> Array:
         return lax.custom_root(residual, solution, lambda _, vector: vector, lambda A, b: poison * tangent_solve(A, b))

@@ -43,7 +43,10 @@ def lay_out(x0: Tree) -> tuple[Leaves, Layout]:
         is_param = tuple(array.dtype != bool for array in arrays)  # With no model around them, no keys either.
     params = [on_values(_as_float, array) for array, wanted in zip(arrays, is_param, strict=True) if wanted]
     if not any(example(leaf).size for leaf in params):
-        raise TypeError("x0 holds no numbers: give a number, an array, or a pytree of them.")
+        raise TypeError(
+            "x0 holds no numbers: give a number, an array, or a pytree of them. "
+            "A dataclass needs jax.tree_util.register_dataclass."
+        )
     fixed = [array for array, wanted in zip(arrays, is_param, strict=True) if not wanted]
     return params, Layout(skeleton, is_param, fixed)
 

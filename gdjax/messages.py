@@ -120,18 +120,26 @@ def _stall_advice(result: Any) -> str:
     size = math.hypot(*(np.linalg.norm(np.abs(leaf).astype(float)) for leaf in leaves))
     stride, start_norm = float(result.evidence["stride"]), float(result.evidence["start_norm"])
     norm, loss, eps = float(result.grad_norm), abs(float(result.evidence["last_loss"])), float(coarsest.eps)
-    wider = "" if coarsest.bits == 64 else ", or use float64 with jax_enable_x64"
-    floor = f"Likely the floor of {coarsest.dtype}: loosen the tolerance{wider}."
+    wider = "" if coarsest.bits == 64 else ", or use float64, with jax_enable_x64 set at the program's start"
+    is_moving, promised = (
+        stride > max(1e-3, 16 * eps) * size,
+        stride * norm,
+    )  # The loss change of a step, to first order.
+    changes = [result.evidence[f"measure{i}"] for i in range(len(result.rules)) if result.evidence[f"fired{i}"]]
     if norm == 0:
         return "The gradient is zero, so descent cannot get further from here: try another start."
     if _rise(result) > 1:
         return "The loss is far worse than at the start: the learning rate is too large."
-    if stride > 1e-3 * size and 0 < stride * norm < eps * loss:
+    if loss > float(coarsest.max) / 1e3:
+        return "The loss has run to the end of its type's range: it is likely unbounded."
+    if is_moving and changes and promised < eps * loss:
         return f"The loss is too large for {coarsest.dtype} to show its change: use stop.grad_norm{wider}."
-    if stride > max(1e-3, 16 * eps) * size:
-        return "Likely a two-cycle around a minimum or a kink: try a smaller learning rate."
-    if norm < max(1e-3, 4 * eps) * start_norm:
-        return floor
-    if math.isnan(stride):
+    if is_moving and any(change > promised / 10 for change in changes):
+        return "The run was still making progress: tighten the rule, or try a larger learning rate."
+    if is_moving:
+        return "Likely a two-cycle around a minimum or a kink, or noise: try a smaller learning rate."
+    if math.isnan(stride) and (changes or norm >= 1e-3 * start_norm):
         return f"Likely a kink, noise, an unsuitable learning rate or the floor of {coarsest.dtype}."
-    return f"Likely the learning rate is too small for {coarsest.dtype} or the tolerance: try a larger one."
+    if norm < max(1e-3, 4 * eps) * start_norm and not changes:
+        return f"Likely the floor of {coarsest.dtype}: loosen the tolerance{wider}."
+    return f"Likely the learning rate is too small for {coarsest.dtype} or for this part of the loss: try a larger one."

@@ -22,7 +22,8 @@ def norm(tree: Tree, ord: float = 2) -> Array:
         return largest
     unit = _power_of_two(largest)
     # The cap is never reached by finite values. It keeps XLA from squaring a constant scale first, which overflows.
-    return jnp.sqrt(_sum_of_squares(jnp.minimum(leaf * (1 / unit), 4) for leaf in leaves)) * unit
+    length = jnp.sqrt(_sum_of_squares(jnp.minimum(leaf * (1 / unit), 4) for leaf in leaves)) * unit
+    return jnp.where(largest == 0, 0, length)  # The root's derivative at 0 is not finite.
 
 
 def norm_within(tree: Tree, radius: Array, ord: float = 2) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gdjax.data import Keys, Minibatches, is_stream
 from gdjax.layout import Layout
+from gdjax.norms import norm
 from gdjax.program import Program, trace
 from gdjax.trees import Array, Leaves, Skeleton, Tree, cast_like, is_array, is_numbers, node, split, static
 
@@ -84,16 +85,20 @@ class Objective:
         return params if self.projection is None else self.projection(params)
 
     def free_gradient(self, here: Evaluation) -> Leaves:
-        """The part of the gradient that the constraint lets act: `x - project(x - grad)`.
-
-        The step of 1 keeps it independent of the learning rate.
-        """
+        """The part of the gradient that the constraint lets act: `(x - project(x - t * grad)) / t`."""
         if self.projection is None:
             return here.grad
-        tried = [x - g.conj() for x, g in zip(here.params, here.grad, strict=True)]
+        t = probe_rate(here)
+        tried = [x - t.astype(x.dtype) * g.conj() for x, g in zip(here.params, here.grad, strict=True)]
         # Where the projection does nothing, the difference would round a small gradient away.
         parts = zip(here.params, here.grad, tried, self.project(tried), strict=True)
-        return [jnp.where(allowed == free, g, (x - allowed).conj()) for x, g, free, allowed in parts]
+        return [jnp.where(kept == free, g, (x - kept).conj() / t.astype(x.dtype)) for x, g, free, kept in parts]
+
+
+def probe_rate(here: Evaluation) -> Array:
+    """A rate of 1, so that the learning rate plays no part; less, where that would leap across the set."""
+    reach = jnp.maximum(norm(here.params) / 2, 1e-3)
+    return jax.lax.stop_gradient(jnp.minimum(reach / norm(here.grad), 1))
 
 
 def make_objective(

@@ -5,6 +5,7 @@ exactly where the computation is the same. So it is all that a cache of compilat
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -20,7 +21,9 @@ class Code:
     """A jaxpr that compares by what it computes."""
 
     def __init__(self, jaxpr: Any, out_tree: Any, lifts_numbers: bool) -> None:
-        self.jaxpr, self.out_tree = jaxpr, out_tree
+        # From JAX 0.12 on, a jaxpr holds its constants, which a cache must not keep alive.
+        parts = {name: getattr(jaxpr, name) for name in ("constvars", "invars", "outvars", "eqns")}
+        self.jaxpr, self.out_tree = SimpleNamespace(**parts), out_tree
         self._key = jaxprs.fingerprint(jaxpr, lifts_numbers), out_tree
         self._hash = hash(self._key)
 
@@ -86,8 +89,8 @@ def trace(name: str, fun: Callable[..., Tree], bound: Leaves, *args: Tree, lift_
         mend = "use jnp.where or jax.lax.cond"
         raise TypeError(f"{name} has a Python `if`, `while`, `min` or `max` on a traced value: {mend}.") from error
     except (errors.TracerArrayConversionError, errors.ConcretizationTypeError) as error:
-        mend = "use jax.numpy, and give sizes as Python ints"
-        raise TypeError(f"{name} hands a traced value to NumPy, `math` or `float`: {mend}.") from error
+        mend = "use jax.numpy, give pandas data as .to_numpy(), and give sizes as Python ints"
+        raise TypeError(f"{name} hands a traced value to NumPy, pandas, `math` or `float`: {mend}.") from error
     except errors.TracerIntegerConversionError as error:
         raise TypeError(f"{name} uses a traced value as a size or an index: give it as a Python int.") from error
     if any(map(_hides_constants, closed.jaxpr.eqns)):

@@ -91,10 +91,10 @@ class Pair(Builtin):
 
 @node
 class Confirmed(Builtin):
-    """Under random keys one draw proves nothing: convergence or a stall must hold several times in a row."""
+    """Under random keys one draw proves nothing: convergence or a stall must hold `times` times in a row."""
 
     rule: Rule
-    times: int = static(default=8)
+    times: int = static()
 
     def init(self, point: Point) -> Tree:
         return self._count(self.rule.init(point), jnp.int32(0), point)

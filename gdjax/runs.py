@@ -68,8 +68,7 @@ class Sweep(Outcome):
 
     def best(self, by: str | Callable[[Result], Any] = "loss") -> Result:
         """Of the runs that did not fail: the best loss, the fewest `"steps"` to converge, or the lowest `by(run)`."""
-        if is_traced(self.cause):
-            raise TypeError("best needs values: return the sweep from jax.jit, and call best outside.")
+        self._require_plain()
         if callable(by):
             scores = np.full(self.shape, np.nan)
             for index in zip(*np.nonzero(~self.failed), strict=True):
@@ -87,6 +86,7 @@ class Sweep(Outcome):
 
     def minima(self, tol: float = 1e-3) -> list[Minimum]:
         """The distinct points that converged runs reached, best first. Points within `tol` count as one."""
+        self._require_plain()
         found = []
         for lanes in analysis.clusters(self, tol):
             index: Any = np.unravel_index(lanes, self.shape)
@@ -97,15 +97,29 @@ class Sweep(Outcome):
 
     def to_pandas(self) -> Any:
         """A `DataFrame` with a row for each run."""
+        self._require_plain()
         return analysis.table(self)
 
     def __repr__(self) -> str:
-        return f"Sweep(shape={self.shape})" if is_traced(self.cause) else summary.text(self)
+        return summary.text(self) if self._is_plain else f"Sweep(shape={self.shape})"
 
-    def _repr_html_(self) -> str:
-        return summary.html(self)
+    def _repr_html_(self) -> str | None:
+        return summary.html(self) if self._is_plain else None
+
+    @property
+    def _is_plain(self) -> bool:
+        return not is_traced(self.cause) and len(self.shape) == len(self.axes)
+
+    def _require_plain(self) -> None:
+        if not self._is_plain:
+            raise TypeError(
+                "This needs one sweep's values: call it outside jax.jit, and after jax.vmap pick one sweep "
+                "with jax.tree.map(lambda a: a[i], runs)."
+            )
 
     def _full_index(self, index: Any) -> tuple[Any, ...]:
+        if len(self.shape) != len(self.axes):
+            self._require_plain()
         given = list(index) if isinstance(index, tuple) else [index]
         gap = next((place for place, at in enumerate(given) if at is ...), len(given))
         before, after = given[:gap], given[gap + 1 :]
@@ -115,6 +129,8 @@ class Sweep(Outcome):
         def position(at: Any, values: Tree, size: int) -> Any:
             if isinstance(at, str) and analysis.is_labels(values) and at in values:
                 return values.index(at)
+            if isinstance(at, slice) and not range(size)[at]:
+                raise IndexError(f"{at} picks none of an axis's {size} values.")
             if isinstance(at, slice) or is_traced(at):
                 return at
             if np.ndim(at) or np.asarray(at).dtype.kind not in "iu":

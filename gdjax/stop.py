@@ -28,6 +28,8 @@ __all__ = [
     "when",
 ]
 
+_SHRINKING = 1 - 1e-4  # Of the gradient norm, in one step.
+
 
 def grad_norm(tol: Any, *, rtol: Any = 0, ord: float = 2) -> Rule:
     """Converged when the gradient's norm is at most `tol + rtol * the start's norm`. `ord` is 1, 2 or inf."""
@@ -124,6 +126,9 @@ class _Memory(NamedTuple):
     change: Array
     limit: Array
     quiet_steps: Array
+    start_norm: Array
+    last_norm: Array
+    factor: Array
     flat_below: Array
     largest_push: Array | None
 
@@ -148,24 +153,32 @@ class SmallChange(Builtin):
         reference = self.reference(point)
         unknown = jnp.full_like(self.compare(reference, point)[0], jnp.nan)
         # After Gill, Murray and Wright: near a minimum, a change of tol goes with a gradient of about tol^(1/3).
-        start_norm = norm(point.grad)
-        tol = jnp.maximum(
-            jnp.maximum(self.tol.astype(float), self.rtol.astype(float)), float(jnp.finfo(point.loss.dtype).eps)
-        )
-        flat_below = jnp.minimum(jnp.cbrt(tol), 0.1).astype(start_norm.dtype) * jnp.maximum(1, start_norm)
-        return _Memory(reference, unknown, unknown, jnp.int32(0), flat_below, point.push)
+        size = norm(point.grad)
+        tol = jnp.maximum(self.tol.astype(size.dtype), self.rtol.astype(size.dtype))
+        factor = jnp.minimum(jnp.cbrt(jnp.maximum(tol, float(jnp.finfo(point.loss.dtype).eps))), 0.1)
+        return _Memory(reference, unknown, unknown, jnp.int32(0), size, size, factor, factor, point.push)
 
     def update(self, state: Tree, point: Point) -> Tree:
         change, size, reference = self.compare(state.reference, point)
         limit = self.tol.astype(change.dtype) + self.rtol.astype(change.dtype) * size
         quiet_steps = jnp.where(change <= limit, jnp.minimum(state.quiet_steps + 1, self.patience), 0)
-        if point.push is None:
-            return _Memory(reference, change, limit, quiet_steps, state.flat_below, None)
-        # Steps that are zero or still growing are an optimizer's pause or warm-up, and say nothing yet.
-        waiting = ((point.push == 0) | (point.push > state.largest_push)) & (norm(point.grad, math.inf) > 0)
-        quiet_steps = jnp.where(waiting, jnp.minimum(quiet_steps, state.quiet_steps), quiet_steps)
-        largest_push = jnp.maximum(state.largest_push, point.push)
-        return _Memory(reference, change, limit, quiet_steps, state.flat_below, largest_push)
+        # A steep start excuses a large gradient only while that still shrinks: a crawl is no convergence.
+        slope = norm(point.grad)
+        loss_scale = jnp.where(slope < _SHRINKING * state.last_norm, jnp.inf, jnp.abs(point.loss).astype(slope.dtype))
+        flat_below = state.factor * jnp.maximum(1, jnp.minimum(state.start_norm, loss_scale))
+        if point.push is not None:
+            # Steps that are zero or still growing are an optimizer's pause or warm-up, and say nothing yet.
+            waiting = ((point.push == 0) | (point.push > state.largest_push)) & (slope > 0)
+            quiet_steps = jnp.where(waiting, jnp.minimum(quiet_steps, state.quiet_steps), quiet_steps)
+            state = state._replace(largest_push=jnp.maximum(state.largest_push, point.push))
+        return state._replace(
+            reference=reference,
+            change=change,
+            limit=limit,
+            quiet_steps=quiet_steps,
+            last_norm=slope,
+            flat_below=flat_below,
+        )
 
     def check(self, state: Tree, point: Point) -> Check:
         status = jnp.where(norm_within(point.grad, state.flat_below), Status.CONVERGED.value, Status.STALLED.value)

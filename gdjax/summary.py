@@ -34,12 +34,10 @@ def html(runs: Any) -> str:
 
 def _title(runs: Any) -> str:
     axes = " x ".join(f"{size:,} {name}" for name, size in zip(runs.axes, runs.shape, strict=True))
-    return f"Sweep of {runs.cause.size:,} runs: {axes}"
+    return f"Sweep of {runs.cause.size:,} run{'s' * (runs.cause.size > 1)}: {axes}"
 
 
 def _rows(runs: Any) -> list[tuple[str, str]]:
-    if runs.cause.size == 0:
-        return []
     counts = np.bincount(runs.status.ravel(), minlength=len(Status))
     order = sorted(Status, key=lambda status: -counts[status])
     rows = [("status", ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status]))]
@@ -112,7 +110,7 @@ def _grid_advice(runs: Any, axis: str) -> list[str]:
     if place == len(rates) - 1:
         return [f"{subject} is at the upper edge of the grid: try larger rates."]
     if line[place + 1] == Status.DIVERGED:
-        return [f"{subject} is next to divergence: a slightly smaller rate is safer."]
+        return [f"{subject} is next to divergence, at {brief(rates[order[place + 1]])}: refine the grid there."]
     return [f"{subject} is at the lower edge of the grid: try smaller rates."] if place == 0 else []
 
 

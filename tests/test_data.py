@@ -54,7 +54,7 @@ def test_a_lucky_batch_is_no_convergence():
 
 def test_a_lucky_key_is_no_convergence():
     def fun(x, key):
-        return jnp.where(jax.random.uniform(key) < 0.1, 0, (x - 1) ** 2)
+        return jnp.where(jax.random.uniform(key) < 0.7, 0, (x - 1) ** 2)
 
     result = minimize(fun, 0, args=gdjax.keys(KEY), learning_rate=0.01, stop=stop.grad_norm(1e-3))
     assert result.converged and result.params == approx(1, abs=1e-3)

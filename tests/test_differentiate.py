@@ -128,6 +128,7 @@ def test_with_neither_only_forward_mode_works():
         return minimize(bowl, 1, learning_rate=rate, max_steps=3).params
 
     assert jax.jacfwd(end)(0.1) == approx(-3.84)
+    assert jax.jacfwd(lambda c: minimize(lambda x: (x - 3) ** 2 + c * x**2, 0).params)(1.0) == approx(-0.75)
     for reverse in (jax.grad(end), jax.grad(jax.jit(end))):
         with pytest.raises(TypeError, match=r"implicit.*unrolled"):
             reverse(0.1)

@@ -42,6 +42,21 @@ def test_message_has_the_rule_its_measure_and_its_limit():
     assert result.message == "stop.grad_norm fired (0.25 <= 0.3)."
 
 
+@pytest.mark.parametrize("rule", [stop.loss_delta(1e-6), stop.param_delta(1e-6)])
+def test_a_steep_start_excuses_a_large_gradient_only_while_it_shrinks(rule):
+    t = jnp.arange(10.0)
+    crawl = minimize(
+        lambda p: bowl(p[0] * jnp.exp(p[1] * t) - 2 * jnp.exp(0.3 * t)) / 10, [1, 1], learning_rate=1e-8, stop=rule
+    )
+    assert crawl.status == Status.STALLED and crawl.loss > 100 and "too small" in crawl.message
+    assert minimize(lambda x: 1e6 * x**2, 1, learning_rate=1e-7, stop=rule).converged
+
+
+def test_slow_progress_is_not_called_a_cycle():
+    result = minimize(bowl, [3, 3, 3], learning_rate=0.01, stop=stop.no_improvement(3, min_delta=0.5))
+    assert result.status == Status.STALLED and "still making progress" in result.message
+
+
 def test_levels_swap_roles_under_maximize():
     assert maximize(lambda x: -bowl(x), 4, learning_rate=0.25, stop=stop.loss_above(-1)).converged
     assert maximize(lambda x: -bowl(x), 4, learning_rate=2, stop=stop.loss_below(-100)).status == Status.DIVERGED

@@ -178,6 +178,21 @@ def test_the_start_is_projected_and_maximize_climbs_to_the_bound():
     assert result.converged and result.history.params.tolist() == [0, 0.5, 1]
 
 
+@pytest.mark.parametrize("rule", [stop.grad_norm(1e-5), stop.param_delta(1e-6), stop.loss_delta(1e-3)])
+@pytest.mark.parametrize("width", [1e-2, 5e-6])
+def test_a_narrow_box_does_not_hide_the_gradient(rule, width):
+    options = {"project": lambda x: jnp.clip(x, 0, width), "learning_rate": 1e-20, "stop": rule}
+    assert not minimize(lambda x: (2 * x / width - 1) ** 2, 0, max_steps=5, **options).converged
+
+
+@pytest.mark.parametrize("rate", [0.05, None])
+def test_the_lowest_eigenvector_on_the_sphere(rate):
+    result = minimize(
+        lambda x: x**2 @ np.array([1.0, 2, 5]), [1, 1, 1], learning_rate=rate, project=lambda x: x / jnp.linalg.norm(x)
+    )
+    assert result.converged and np.abs(result.params) == approx([1, 0, 0], abs=1e-4)
+
+
 def test_rounding_under_projection_is_no_convergence():
     project = projections.projection_non_negative
     assert minimize(lambda x: (x + 1) ** 2, 2, learning_rate=1e-20, project=project).status == Status.STALLED

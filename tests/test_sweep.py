@@ -38,7 +38,7 @@ def test_indexing(grid):
     part = grid[..., 1][1, :2]
     assert list(part.axes) == ["c"] and [float(run.params) for run in part] == [4, 6]
     assert part.history.loss.tolist() == [[64, 16], [16, 4]] and part.best().setting == {"c": 4}
-    for index in [2, (0, 0, 0, 0), "adam", grid.converged]:
+    for index in [2, (0, 0, 0, 0), "adam", grid.converged, slice(0)]:
         with pytest.raises(IndexError):
             grid[index]
 
@@ -47,6 +47,13 @@ def test_sweep_is_plain_data(grid):
     for copy in (pickle.loads(pickle.dumps(grid)), jax.jit(lambda runs: runs)(grid)):
         assert list(copy.axes) == list(grid.axes) and str(copy) == str(grid)
         assert copy[1, 0, 1].history.loss.tolist() == [64, 16]
+
+
+def test_a_vmapped_sweep_prints_and_can_be_taken_apart():
+    many = jax.vmap(lambda x: sweep(bowl, x, learning_rate=[0.25, 0.5], max_steps=1))(jnp.array([2.0, 4, 6]))
+    assert str(many) == "Sweep(shape=(3, 2))" and jax.tree.map(lambda a: a[1], many).params.tolist() == [2, 0]
+    with pytest.raises(TypeError, match="pick one sweep"):
+        many.best()
 
 
 def test_axes_of_one_name_move_together():

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.sharding import SingleDeviceSharding
 
 from gdjax import kernel, report
 from gdjax.engine import elementwise
@@ -66,7 +65,7 @@ def survey(signature: Signature) -> tuple[Profile, State]:
 @functools.lru_cache(_CACHED)
 def stages(signature: Signature, plan: Strategy, device: Any) -> Stages:
     """Compile ahead of time, so that the caller's JAX settings hold whichever thread runs the result."""
-    place, state = SingleDeviceSharding(device), survey(signature)[1]
+    place, state = jax.sharding.make_single_device_sharding(device), survey(signature)[1]
     options = _CPU_OPTIONS if device.platform == "cpu" and (plan.one_kernel or plan.width > 1) else {}
     brief = {"xla_backend_optimization_level": 0} if plan.brief_ends else {}
 

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,8 @@ class Monitor:
         self._asked = Cause.INTERRUPT
 
     def _show(self, step: int, teams: list[Team]) -> None:
-        from tqdm.auto import tqdm  # Slow to import, and most calls never show a bar.
+        with warnings.catch_warnings(action="ignore"):  # That a notebook without widgets gets a bar of text.
+            from tqdm.auto import tqdm  # Slow to import, and most calls never show a bar.
 
         states = [team.state for team in teams]
         cause = np.concatenate([state.cause for state in states])
