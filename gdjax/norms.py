@@ -40,7 +40,8 @@ def norm_within(tree: Tree, radius: Array, ord: float = 2) -> Array:
 
 
 def all_finite(tree: Tree) -> Array:
-    return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)))
+    """Zero times anything else is NaN, and a sum of floats vectorises better than one of booleans."""
+    return functools.reduce(operator.and_, (jnp.sum(0 * leaf) == 0 for leaf in jax.tree.leaves(tree)))
 
 
 def _magnitudes(tree: Tree) -> Leaves:
