@@ -68,15 +68,15 @@ def recording(work: workloads.Workload) -> None:
     print(f"record=True on the MLP: {times['on'] / times['off'] - 1:+.1%}")
 
 
-def pruning(work: workloads.Workload) -> None:
+def pruning(work: workloads.Workload, first: int) -> None:
     calls = {
         "full": lambda: work.sweep(stop=None, max_steps=600),
-        "pruned": lambda: work.sweep(stop=None, max_steps=600, prune=gdjax.Halving()),
+        "pruned": lambda: work.sweep(stop=None, max_steps=600, prune=gdjax.Halving(first)),
     }
     best = {name: call().best().loss for name, call in calls.items()}
     times = timing.best_times(calls, rounds=5)
     saving, change = times["full"] / times["pruned"], best["pruned"] / best["full"] - 1
-    print(f"Halving() on the MLP: {saving:.1f}x less time, best loss {change:+.0%}")
+    print(f"Halving({first}) on the MLP: {saving:.1f}x less time, best loss {change:+.0%}")
 
 
 if __name__ == "__main__":
@@ -87,4 +87,5 @@ if __name__ == "__main__":
     suite = workloads.load()
     long_run(suite["line fit"])
     recording(suite["MLP"])
-    pruning(suite["MLP"])
+    for first in (5, 10):
+        pruning(suite["MLP"], first)

@@ -73,7 +73,8 @@ def over_lanes(work: Workload, run: Callable[..., Any], in_turn: bool = False) -
         def one(lane):
             return run(*lane, data)
 
-        with jax.default_matmul_precision("highest"):
+        # As exact as gdjax on a GPU. A CPU is so anyway, and asking would slow it.
+        with jax.default_matmul_precision("default" if jax.default_backend() == "cpu" else "highest"):
             return lax.map(one, lanes) if in_turn else jax.vmap(one)(lanes)
 
     return lambda: program(lanes, work.data)

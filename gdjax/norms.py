@@ -15,15 +15,15 @@ from gdjax.trees import Array, Leaves, Tree
 
 def norm(tree: Tree, ord: float = 2) -> Array:
     leaves = _magnitudes(tree)
-    if ord == 1:
-        return functools.reduce(operator.add, map(jnp.sum, leaves))
-    largest = functools.reduce(jnp.maximum, (jnp.max(jnp.abs(leaf), initial=0) for leaf in leaves))
     if ord == math.inf:
-        return largest
-    unit = _power_of_two(largest)
+        return functools.reduce(jnp.maximum, (jnp.max(leaf, initial=0) for leaf in leaves))
+    total = functools.reduce(operator.add, map(jnp.sum, leaves))
+    if ord == 1:
+        return total
+    unit = _power_of_two(total)
     # The cap is never reached by finite values. It keeps XLA from squaring a constant scale first, which overflows.
     length = jnp.sqrt(_sum_of_squares(jnp.minimum(leaf * (1 / unit), 4) for leaf in leaves)) * unit
-    return jnp.where(largest == 0, 0, length)  # The root's derivative at 0 is not finite.
+    return jnp.where(total == 0, 0, length)  # The root's derivative at 0 is not finite.
 
 
 def norm_within(tree: Tree, radius: Array, ord: float = 2) -> Array:

@@ -11,6 +11,7 @@ _VECTOR_WIDTH = 128  # Enough independent vectors to hide latency, few enough to
 _CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
 _GPU_WORK = 2**31  # Operations a step that keep a GPU busy; more lanes than that only make a step slower.
 _BRIEF_WORK = 2**21  # Operations that unoptimised code does in a few milliseconds.
+_CALL_WORK = 2**30  # Operations of one lane that repay a call, so that its history needs no more rows.
 _HISTORY_BYTES = 2**22  # On the device, for one call.
 
 
@@ -46,7 +47,8 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
     """`free_bytes` is what one worker may use."""
     share = _power_of_two(2 * math.ceil(lanes / workers) - 1)
     strategy = _for_cpu(profile, lanes, share) if platform == "cpu" else _for_gpu(profile, share, free_bytes)
-    rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 1), 4096)
+    most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
+    rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 1), most_rows)
     return replace(strategy, rows=rows, brief_ends=platform == "cpu" and lanes * profile.work <= _BRIEF_WORK)
 
 
@@ -57,7 +59,9 @@ def _for_cpu(profile: Profile, lanes: int, share: int) -> Strategy:
     width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
     has_own_matrices = profile.own_product > jaxprs.SMALL_PRODUCT
     if has_own_matrices or width < 16:  # One lane fills the vectors by itself.
-        tiles = 4 if share >= 8 and profile.footprint <= _CACHE_BYTES else 1  # Fewer calls, while lanes are quick.
+        tiles = (
+            min(share, 16) if share >= 8 and profile.footprint <= _CACHE_BYTES else 1
+        )  # Fewer calls, while lanes are quick.
         return Strategy(1, tiles, elementwise=profile.is_simple and has_own_matrices)
     if profile.is_simple and width >= 32:  # Shorter rows of lanes do not pay.
         return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
