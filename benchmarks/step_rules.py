@@ -33,11 +33,13 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     suite = workloads.load()
     starts = {"line fit": [1, 1], "Rosenbrock, 2-D": [-1.2, 1], "decay fit": [1, 1, 1], "logistic": np.zeros(30)}
-    print("| rule |", " | ".join(starts), "|\n|", "--- | " * (len(starts) + 1))
+    print("| rule |", " | ".join(starts), "|\n|", " ".join(["--- |"] * (len(starts) + 1)))
     for label, rule in RULES.items():
         cells = []
         for name, x0 in starts.items():
-            runs = gdjax.sweep(suite[name].fun, gdjax.over([x0]), args=suite[name].data, max_steps=30_000, **rule)
+            runs = gdjax.sweep(
+                suite[name].fun, gdjax.over(np.array([x0])), args=suite[name].data, max_steps=30_000, **rule
+            )
             cells.append(f"{runs.best(by='steps').steps:,}" if runs.converged.any() else "over 30,000")
         print(f"| {label} |", " | ".join(cells), "|", flush=True)
 
