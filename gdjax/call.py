@@ -16,7 +16,7 @@ from gdjax.options import Options
 from gdjax.problem import Problem
 from gdjax.program import trace
 from gdjax.rules import Point, Rule
-from gdjax.trees import Array, Leaves, Skeleton, Tree, example, is_array, is_numbers, is_traced, split
+from gdjax.trees import Array, Leaves, Skeleton, Tree, example, fresh, is_array, is_numbers, is_traced, split
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ def _stepper(
 
 def _mark_thresholds(rule: Rule | None, grid: Grid) -> Rule | None:
     def mark(path: Any, leaf: Any) -> Any:
-        return grid.mark(leaf, jax.tree_util.keystr(path[-1:], simple=True)) if isinstance(leaf, Over) else leaf
+        return grid.mark(leaf, jax.tree_util.keystr(path[-1:], simple=True)) if isinstance(leaf, Over) else fresh(leaf)
 
     return jax.tree.map_with_path(mark, rule)
 

@@ -69,6 +69,18 @@ def interpret(
     return [read(atom) for atom in jaxpr.outvars]
 
 
+def copy_constants(jaxpr: Any) -> None:
+    """Swap the NumPy arrays that are written into a jaxpr, at any depth, for equal copies."""
+    for atom in [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]:
+        if isinstance(atom, core.Literal) and isinstance(atom.val, np.ndarray):
+            atom.val = atom.val.copy()
+    for eqn in jaxpr.eqns:
+        if consts := getattr(callee(eqn), "consts", None):
+            consts[:] = [const.copy() if isinstance(const, np.ndarray) else const for const in consts]
+        for inner in core.jaxprs_in_params(eqn.params):
+            copy_constants(inner)
+
+
 def sources(jaxpr: Any) -> list[set[int]]:
     """For each output, the positions of the inputs that it may depend on."""
 

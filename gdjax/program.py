@@ -14,13 +14,14 @@ from jax import errors
 from jax.lax import Precision
 
 from gdjax import jaxprs
-from gdjax.trees import Array, Leaves, Tree, example, node, static
+from gdjax.trees import Array, Leaves, Tree, example, fresh, node, static
 
 
 class Code:
     """A jaxpr that compares by what it computes."""
 
     def __init__(self, jaxpr: Any, out_tree: Any, lifts_numbers: bool) -> None:
+        jaxprs.copy_constants(jaxpr)  # A cache must not keep JAX's conversions of the user's arrays: see `fresh`.
         # From JAX 0.12 on, a jaxpr holds its constants, which a cache must not keep alive.
         parts = {name: getattr(jaxpr, name) for name in ("constvars", "invars", "outvars", "eqns")}
         self.jaxpr, self.out_tree = SimpleNamespace(**parts), out_tree
@@ -97,7 +98,8 @@ def trace(name: str, fun: Callable[..., Tree], bound: Leaves, *args: Tree, lift_
         nested = closed
         closed = jax.make_jaxpr(lambda *leaves: _inline(nested, leaves))(*examples)
     numbers = _numbers(closed.jaxpr) if lift_numbers else None
-    return Program(list(closed.consts), numbers, bound, Code(closed.jaxpr, out_trees[0], lift_numbers))
+    code = Code(closed.jaxpr, out_trees[0], lift_numbers)
+    return Program(list(map(fresh, closed.consts)), numbers, list(map(fresh, bound)), code)
 
 
 def full_precision() -> Any:

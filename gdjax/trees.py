@@ -80,6 +80,15 @@ def is_numbers(value: Any) -> bool:
     )
 
 
+def fresh(leaf: Any) -> Any:
+    """A NumPy array as a new object, on the same memory.
+
+    JAX converts an array object only once for as long as anyone holds the conversion, even if the array's values
+    or the x64 setting have changed since. So gdjax neither reuses nor keeps a conversion of an array that lives on.
+    """
+    return np.asarray(leaf).view() if isinstance(leaf, np.ndarray) else leaf
+
+
 def as_array(name: str, value: Any) -> Array:
     """A number, a list of numbers or a pandas column as an array; a JAX array stays as it is."""
     if is_array(value):

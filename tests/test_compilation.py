@@ -45,6 +45,52 @@ def test_captured_values_are_never_stale(make):
     assert [float(minimize(make(value), 0, learning_rate=0.5).params) for value in (1.0, 2.0)] == [1, 2]
 
 
+def _across_an_edit_and_a_change_of_precision(solve, centre):
+    found = [solve()]
+    centre[...] = 2.1
+    found.append(solve())
+    with jax.enable_x64():
+        found.append(solve())
+    return [float(result.params) for result in found]
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.cond(x < 99, jax.jit(f), bowl, x)]
+)
+def test_a_captured_array_may_be_edited_in_place(wrap, shape):
+    centre = np.ones(shape)
+
+    def solve():
+        return minimize(wrap(lambda x: bowl(x - centre)), 0, learning_rate=0.5)
+
+    assert _across_an_edit_and_a_change_of_precision(solve, centre) == [1, float(np.float32(2.1)), 2.1]
+
+
+def test_a_kept_traceback_does_not_freeze_a_captured_array():
+    centre, errors = np.ones(1), []
+
+    def solve():
+        options = {"fun": lambda x: bowl(x - centre), "x0": 0, "learning_rate": 0.5}
+        with pytest.raises(ZeroDivisionError) as error:
+            minimize(**options, stop=None, max_steps=1e9, callback=lambda _: 1 / 0)
+        errors.append(error)
+        return minimize(**options)
+
+    assert _across_an_edit_and_a_change_of_precision(solve, centre) == [1, float(np.float32(2.1)), 2.1]
+
+
+def test_args_and_thresholds_are_read_anew_though_a_jit_has_seen_them():
+    centre, rule = np.ones(1), stop.grad_norm(1e-5)
+
+    def solve():
+        return minimize(lambda x, c: bowl(x - c), 0, args=centre, learning_rate=0.5, stop=rule)
+
+    holder = jax.jit(lambda x: (solve(), x + centre))
+    holder(0.0)
+    assert _across_an_edit_and_a_change_of_precision(solve, centre) == [1, float(np.float32(2.1)), 2.1]
+
+
 def test_every_user_function_is_traced_afresh():
     held = {}
     options = {
