@@ -34,8 +34,7 @@ def step(problem: Problem, state: State, now: Array, moves: Array = True) -> Sta
     """From step `now` to the next. Unless `moves`, the state stays as it is."""
     objective, here = problem.objective, state.here._replace(step=now)
     updates, memory = problem.stepper.update(objective, here, state.memory)
-    params = objective.project([x + update for x, update in zip(here.params, updates, strict=True)])
-    there = objective.evaluate(select(moves, params, here.params), now + 1)
+    there = objective.evaluate(select(moves, objective.move(here.params, updates), here.params), now + 1)
     moved = state._replace(here=there, previous=here.params, memory=memory)
     if objective.whole_loss is None:
         moved = _judge(problem, moved, updates)

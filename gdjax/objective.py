@@ -84,6 +84,9 @@ class Objective:
     def project(self, params: Leaves) -> Leaves:
         return params if self.projection is None else self.projection(params)
 
+    def move(self, params: Leaves, updates: Leaves) -> Leaves:
+        return self.project([x + update for x, update in zip(params, updates, strict=True)])
+
     def free_gradient(self, here: Evaluation) -> Leaves:
         """The part of the gradient that the constraint lets act: `(x - project(x - t * grad)) / t`."""
         if self.projection is None:

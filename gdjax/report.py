@@ -88,7 +88,7 @@ def _evidence(problem: Problem, state: State, last: Evaluation) -> dict[str, Arr
     if isinstance(problem.stepper, Descent):
         updates, _ = problem.stepper.update(problem.objective, last, [])
         if problem.objective.projection:
-            moved = problem.objective.project([x + update for x, update in zip(last.params, updates, strict=True)])
+            moved = problem.objective.move(last.params, updates)
             updates = [new - old for new, old in zip(moved, last.params, strict=True)]
         evidence["stride"] = norm(updates)
     return lax.stop_gradient(jax.tree.map(jnp.asarray, evidence))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gdjax import jaxprs
 from gdjax.engine.profile import Profile
 
-_SMALL_WORK = 6000  # Above this many operations a step, real matrix products beat the elementwise rewrite.
+_SMALL_WORK = 6000  # Operations a step up to which a tile's whole loop is best as one function.
 _VECTOR_WIDTH = 128  # Enough independent vectors to hide latency, few enough to stay in the first-level cache.
 _CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
 _GPU_WORK = 2**31  # Operations a step that keep a GPU busy; more lanes than that only make a step slower.
@@ -59,9 +59,8 @@ def _for_cpu(profile: Profile, lanes: int, share: int) -> Strategy:
     width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
     has_own_matrices = profile.own_product > jaxprs.SMALL_PRODUCT
     if has_own_matrices or width < 16:  # One lane fills the vectors by itself.
-        tiles = (
-            min(share, 16) if share >= 8 and profile.footprint <= _CACHE_BYTES else 1
-        )  # Fewer calls, while lanes are quick.
+        is_quick = share >= 8 and profile.footprint <= _CACHE_BYTES  # Then several lanes share the cost of a call.
+        tiles = min(share, 16) if is_quick else 1
         return Strategy(1, tiles, elementwise=profile.is_simple and has_own_matrices)
     if profile.is_simple and width >= 32:  # Shorter rows of lanes do not pay.
         return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
