@@ -35,6 +35,11 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
+def literals(jaxpr: Any) -> list[Any]:
+    """The numbers written into its live equations, at any depth."""
+    return [atom.val for eqn in equations(jaxpr) for atom in eqn.invars if isinstance(atom, core.Literal)]
+
+
 def live(jaxpr: Any) -> list[Any]:
     """The equations that an output or an effect needs."""
     needed, kept = {id(atom) for atom in jaxpr.outvars}, []

@@ -47,3 +47,4 @@ _NOT_STOPPED = {
     Cause.REPEAT: Status.STALLED,
 }
 STATUS_OF = np.array([_NOT_STOPPED.get(cause, Status.STOPPED) for cause in Cause], np.int32)
+HAS_FAILED = np.isin(STATUS_OF, (Status.DIVERGED, Status.INVALID_START))  # By cause.

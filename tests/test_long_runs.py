@@ -139,6 +139,9 @@ def _ridge(w, batch, penalty):
         ({"args": (np.arange(5.0), 0.2)}, "args"),
         ({"stop": stop.grad_norm(1e-3)}, "stop"),
         ({"stop": None}, "stop"),
+        ({"stop": stop.loss_below(1e-5)}, "stop"),
+        ({"stop": stop.grad_norm(1e-5, ord=1)}, "stop"),
+        ({"project": lambda x: jnp.minimum(x, 99)}, "project"),
         ({"record": True}, "record"),
         ({"keep_best": True}, "keep_best"),
         ({"max_steps": 4}, "max_steps"),
@@ -149,6 +152,25 @@ def test_a_call_that_does_not_fit_is_refused(change, word):
     earlier = sweep(**call, max_steps=5)
     with pytest.raises(ValueError, match=f"resume does not fit this call: [^.]*{word}"):
         sweep(**call | change, resume=earlier)
+
+
+@pytest.mark.parametrize(
+    "change, word",
+    [
+        ({"project": lambda x: jnp.clip(x, -5, 0.75)}, "project"),
+        ({"project": None}, "project"),
+        ({"stop": stop.grad_norm(1e-5) & stop.loss_below(0)}, "stop"),
+        ({"args": 0.2}, "args"),
+    ],
+)
+def test_a_verdict_is_not_carried_over_to_another_problem(change, word):
+    rule = stop.grad_norm(1e-5) | stop.loss_below(0)
+    call = {"x0": 0, "args": 0.1, "learning_rate": 0.01, "stop": rule, "project": lambda x: jnp.clip(x, -5, 0.5)}
+    call["fun"] = lambda x, penalty: (x - 0.25) ** 2 + penalty * x**2
+    earlier = minimize(**call)
+    assert earlier.converged and minimize(**call, resume=earlier).params == earlier.params
+    with pytest.raises(ValueError, match=f"resume does not fit this call: [^.]*{word}"):
+        minimize(**call | change, resume=earlier)
 
 
 def test_another_stream_is_refused():

@@ -13,7 +13,7 @@ import numpy as np
 
 from gdjax.engine.team import Team
 from gdjax.options import Options
-from gdjax.status import STATUS_OF, Cause, Status
+from gdjax.status import HAS_FAILED, Cause
 
 _QUIET_SECONDS = 2.0
 
@@ -77,8 +77,7 @@ class Monitor:
         states = [team.state for team in teams]
         cause = np.concatenate([state.cause for state in states])
         loss = np.concatenate([(state.kept or state.here).loss for state in states]).astype(float)
-        failed = np.isin(STATUS_OF[cause], (Status.DIVERGED, Status.INVALID_START))
-        best = teams[0].problem.objective.sign * loss[~failed].min(initial=math.inf)
+        best = teams[0].problem.objective.sign * loss[~HAS_FAILED[cause]].min(initial=math.inf)
         finished = len(cause) if step == self._max_steps else np.count_nonzero(cause)
         text = f"{finished:,}/{len(cause):,} runs finished, best loss {best:.4g}"
         step = min(step, max(int(state.here.step.max()) for state in states))

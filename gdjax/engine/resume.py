@@ -6,12 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from gdjax import jaxprs, rules
 from gdjax.engine.host import Run
 from gdjax.engine.team import Batch, Team
 from gdjax.history import History
 from gdjax.optimizers import Descent
 from gdjax.program import Program
-from gdjax.trees import Array, Swept, Tree
+from gdjax.status import HAS_FAILED
+from gdjax.stop import GradNorm
+from gdjax.trees import Array, Swept, Tree, is_key
 
 
 def checkpoint(run: Run, copy: bool) -> dict[str, Any]:
@@ -38,7 +41,7 @@ def restore(run: Run, earlier: Any) -> None:
     _require(_forms(saved["rows"], 1) == _forms(checkpoint(run, copy=False)["rows"], 1), "record differs")
     for team, state, settings in zip(run.teams, saved["states"], saved["settings"], strict=True):
         for name, values in _settings(team).items():
-            _require(_close(values, settings.get(name, values), 1e-6), f"{name.split(' of ')[0]} differs")
+            _require(_close(values, settings.get(name, values), 1e-6), f"{name.removesuffix(_LIBRARIES)} differs")
         _restore_team(run, team, state)
     if saved["rows"]:
         run.scroll.clear()
@@ -57,8 +60,8 @@ def _restore_team(run: Run, team: Team, saved: dict[str, Any]) -> None:
         for target, values in zip(fresh[name], saved[name], strict=True):
             target[...] = values
     if not team.problem.objective.is_noisy:  # A change, such as a penalty's weight, may not show at the start.
-        here, live = team.state.here, np.flatnonzero(team.state.running)
-        for done in run.everywhere(team, Batch.begin, live[:: len(live) // 64 + 1], here.params):
+        here, sound = team.state.here, np.flatnonzero(~HAS_FAILED[team.state.cause])
+        for done in run.everywhere(team, Batch.begin, sound[:: len(sound) // 64 + 1], here.params):
             floor = tolerance**1.5 * np.abs(team.state.origin[0][done.members].astype(float))
             same = _close(done.output.here.loss, here.loss[done.members], 10 * tolerance, floor)
             _require(same, "fun or args differs, since the saved point has another loss")
@@ -76,10 +79,15 @@ def _settings(team: Team) -> dict[str, Array]:
     given = [part.bound if isinstance(part, Program) else part for part in parts]
     # The constants inside an optimizer can be compared only within one version of the libraries that trace it.
     constants = np.unique(_numbers([part.numbers for part in parts if isinstance(part, Program)]))
+    projection = problem.objective.projection
+    bounds = [*projection.consts, *jaxprs.literals(projection.code.jaxpr)] if projection else []
     return {
+        "project": np.array([projection is not None], float),
+        f"project{_LIBRARIES}": np.unique(_numbers([bound for bound in bounds if not is_key(bound)])),
+        "the kind of stop": np.array(list(_spelling(problem.rule).encode()), float),
         "learning_rate or hyperparams": _numbers(given),
         "optimizer or learning_rate": np.array([is_plain], float),
-        f"optimizer, learning_rate or hyperparams of {_LIBRARIES}": constants,
+        f"optimizer, learning_rate or hyperparams{_LIBRARIES}": constants,
         "stop": _numbers(jax.tree.leaves(problem.rule, is_leaf=lambda part: isinstance(part, Program))),
         "record": np.array([problem.recorder.every if problem.recorder else 0], float),
         "keep_best or maximize": np.array([problem.keep_best, problem.objective.sign], float),
@@ -87,7 +95,16 @@ def _settings(team: Team) -> dict[str, Array]:
     }
 
 
-_LIBRARIES = f"jax {jax.__version__} and optax {version('optax')}"
+_LIBRARIES = f" of jax {jax.__version__} and optax {version('optax')}"
+
+
+def _spelling(rule: rules.Rule | None) -> str:
+    """A rule without its thresholds."""
+    if isinstance(rule, rules.Pair):
+        return f"({_spelling(rule.first)} {'&' if rule.needs_both else '|'} {_spelling(rule.second)})"
+    if isinstance(rule, rules.Confirmed):
+        return _spelling(rule.rule)
+    return "" if rule is None else f"{rule.name} {rule.ord:g}" if isinstance(rule, GradNorm) else rule.name
 
 
 def _numbers(tree: Tree) -> Array:
