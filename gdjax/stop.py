@@ -28,8 +28,6 @@ __all__ = [
     "when",
 ]
 
-_SHRINKING = 1 - 1e-4  # Of the gradient norm, in one step.
-
 
 def grad_norm(tol: Any, *, rtol: Any = 0, ord: float = 2) -> Rule:
     """Converged when the gradient's norm is at most `tol + rtol * the start's norm`. `ord` is 1, 2 or inf."""
@@ -162,9 +160,10 @@ class SmallChange(Builtin):
         change, size, reference = self.compare(state.reference, point)
         limit = self.tol.astype(change.dtype) + self.rtol.astype(change.dtype) * size
         quiet_steps = jnp.where(change <= limit, jnp.minimum(state.quiet_steps + 1, self.patience), 0)
-        # A steep start excuses a large gradient only while that still shrinks: a crawl is no convergence.
+        # A steep start excuses a large gradient only while that shrinks so fast that little is left to gain.
         slope = norm(point.grad)
-        loss_scale = jnp.where(slope < _SHRINKING * state.last_norm, jnp.inf, jnp.abs(point.loss).astype(slope.dtype))
+        is_crawling = slope >= (1 - state.factor / 10) * state.last_norm
+        loss_scale = jnp.where(is_crawling, jnp.sqrt(jnp.abs(point.loss).astype(slope.dtype)), jnp.inf)
         flat_below = state.factor * jnp.maximum(1, jnp.minimum(state.start_norm, loss_scale))
         if point.push is not None:
             # Steps that are zero or still growing are an optimizer's pause or warm-up, and say nothing yet.

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from gdjax import Status, maximize, minimize, over, stop, sweep
-from tests.helpers import bowl
+from tests.helpers import bowl, rosenbrock
 
 
 @pytest.mark.parametrize(
@@ -128,3 +128,14 @@ def test_thresholds_can_be_swept():
 def test_wrong_rules_are_refused(make, word):
     with pytest.raises((TypeError, ValueError), match=word):
         make()
+
+
+def test_a_steep_start_does_not_excuse_a_slow_valley():
+    result = minimize(rosenbrock, [-1.2, 1], learning_rate=1e-3, stop=stop.loss_delta(1e-3))
+    assert result.status == Status.STALLED and result.params[0] < 0.5 and "still making progress" in result.message
+
+
+def test_a_large_loss_does_not_excuse_a_badly_scaled_fit():
+    X = np.c_[np.ones(20), np.arange(20) * 100.0]
+    result = minimize(lambda w: jnp.mean((X @ w - X @ [50, 0.1]) ** 2), [0, 0], stop=stop.loss_delta(1e-3))
+    assert result.converged == (result.loss < 1)
