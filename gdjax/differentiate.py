@@ -14,11 +14,12 @@ from gdjax import kernel, rules
 from gdjax.call import Call
 from gdjax.engine import traced
 from gdjax.history import History
-from gdjax.norms import norm
-from gdjax.objective import probe_rate
+from gdjax.linear import solve_or_nan
+from gdjax.objective import Evaluation, Objective, probe, probe_rate
 from gdjax.optimizers import Optax, SelfTuning
 from gdjax.options import Options
 from gdjax.problem import Problem, State
+from gdjax.program import Program
 from gdjax.report import Report, report
 from gdjax.status import Cause
 from gdjax.stop import LossLevel
@@ -90,7 +91,7 @@ def _implicit(problem: Problem, found: Report) -> Report:
     solution, unravel = as_real_vector(found.params)
     poison = jnp.where(found.cause == Cause.RULE_CONVERGED.value, 1, jnp.nan).astype(solution.dtype)
 
-    def evaluate(vector: Array) -> Any:
+    def evaluate(vector: Array) -> Evaluation:
         return objective.evaluate(unravel(vector), found.steps, whole=True)
 
     rate = probe_rate(evaluate(solution))
@@ -99,34 +100,52 @@ def _implicit(problem: Problem, found: Report) -> Report:
         gradient = as_real_vector([g.conj() for g in evaluate(vector).grad])[0]
         if objective.projection is None:
             return gradient
-        return vector - as_real_vector(objective.project(unravel(vector - rate * gradient)))[0]
-
-    def root(tangent_solve: Callable[[Any, Array], Array]) -> Array:
-        return lax.custom_root(residual, solution, lambda _, vector: vector, lambda A, b: poison * tangent_solve(A, b))
-
-    def linear_solve(matvec: Any, rhs: Array) -> Array:
-        return lax.custom_linear_solve(matvec, rhs, solver, transpose_solve=solver)
+        return as_real_vector(_projected_step(objective.projection, unravel(vector), unravel(rate * gradient)))[0]
 
     def solver(matvec: Any, rhs: Array) -> Array:
-        return _solve_or_nan(matvec, rhs, is_symmetric=objective.projection is None)
+        return solve_or_nan(matvec, rhs, is_symmetric=objective.projection is None)
 
-    moving = evaluate(root(linear_solve))
-    # Unconstrained, the loss does not feel the solution move, even where the Hessian is singular.
-    loss = moving.loss if objective.projection else evaluate(root(lambda _, rhs: 0 * rhs)).loss
+    def tangent_solve(matvec: Any, rhs: Array) -> Array:
+        return poison * lax.custom_linear_solve(matvec, rhs, solver, transpose_solve=solver)
+
+    moving = evaluate(lax.custom_root(residual, solution, lambda _, vector: vector, tangent_solve))
+    loss = _stationary_loss(objective, moving.params, found.steps, poison)
     return found._replace(params=moving.params, loss=objective.sign * loss, aux=moving.aux)
 
 
-def _solve_or_nan(matvec: Callable[[Array], Array], rhs: Array, is_symmetric: bool) -> Array:
-    """Matrix-free. The iterative solvers return whatever they have, so the answer is checked."""
-    eps, scale = float(jnp.finfo(rhs.dtype).eps), norm(rhs).astype(rhs.dtype)
-    unit = rhs / jnp.where(scale > 0, scale, 1)
-    if is_symmetric:
-        answer, _ = jax.scipy.sparse.linalg.cg(matvec, unit, tol=eps**0.9, maxiter=10 * rhs.size + 100)
-    else:
-        answer, _ = jax.scipy.sparse.linalg.gmres(
-            matvec, unit, tol=eps**0.8, restart=40, maxiter=rhs.size // 4 + 20, solve_method="incremental"
-        )
-    return jnp.where(norm(matvec(answer) - unit) <= eps**0.4, answer * scale, jnp.nan)
+@jax.custom_jvp
+def _projected_step(project: Program, params: Leaves, step: Leaves) -> Leaves:
+    return jax.tree.map(jnp.subtract, params, project(jax.tree.map(jnp.subtract, params, step)))
+
+
+@_projected_step.defjvp
+def _projected_step_jvp(primals: Any, tangents: Any) -> tuple[Leaves, Leaves]:
+    """Projects the tangents of the point and of the step apart, since their sum would round a small step's away."""
+    (project, params, step), (d_project, d_params, d_step) = primals, tangents
+    tried = jax.tree.map(jnp.subtract, params, step)
+    kept = jax.jvp(Program.__call__, (project, tried), (d_project, d_params))[1]
+    free = jax.jvp(project, (tried,), (d_step,))[1]
+    return _projected_step(*primals), jax.tree.map(lambda x, kept, free: (x - kept) + free, d_params, kept, free)
+
+
+@jax.custom_jvp
+def _stationary_loss(objective: Objective, params: Leaves, step: Array, poison: Array) -> Array:
+    return objective.evaluate(params, step, whole=True).loss
+
+
+@_stationary_loss.defjvp
+def _stationary_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """To first order the loss feels the solution move only as a constraint pushes it, so this needs no Hessian."""
+    (objective, params, step, poison), d_objective = primals, tangents[0]
+    here = objective.evaluate(params, step, whole=True)
+    tried = probe(here, probe_rate(here))
+    _, d_params = jax.jvp(lambda objective: objective.project(tried), (objective,), (d_objective,))
+
+    def loss(objective: Objective, params: Leaves) -> Array:
+        return objective.evaluate(params, step, whole=True).loss
+
+    _, slope = jax.jvp(loss, (objective, params), (d_objective, d_params))
+    return _stationary_loss(*primals), poison.astype(slope.dtype) * slope
 
 
 def _forward_only(value: Array) -> Array:

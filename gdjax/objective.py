@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax import integers
 from gdjax.data import Keys, Minibatches, is_stream
 from gdjax.layout import Layout
 from gdjax.norms import norm
@@ -92,10 +93,15 @@ class Objective:
         if self.projection is None:
             return here.grad
         t = probe_rate(here)
-        tried = [x - t.astype(x.dtype) * g.conj() for x, g in zip(here.params, here.grad, strict=True)]
+        tried = probe(here, t)
         # Where the projection does nothing, the difference would round a small gradient away.
         parts = zip(here.params, here.grad, tried, self.project(tried), strict=True)
         return [jnp.where(kept == free, g, (x - kept).conj() / t.astype(x.dtype)) for x, g, free, kept in parts]
+
+
+def probe(here: Evaluation, rate: Array) -> Leaves:
+    """One plain step downhill, before any projection."""
+    return [x - rate.astype(x.dtype) * g.conj() for x, g in zip(here.params, here.grad, strict=True)]
 
 
 def probe_rate(here: Evaluation) -> Array:
@@ -144,6 +150,7 @@ def make_objective(
             return value(inputs, params, step), [sign * leaf for leaf in given]
 
         program = trace("fun", value, inputs, params, STEP)
+        integers.check(program)
         if grad is None and not program.has_custom_derivative:
             return Loss(program, has_gradient=False)
         return Loss(trace("fun" if grad is None else "grad", both, inputs, params, STEP), has_gradient=True)

@@ -71,11 +71,43 @@ def test_no_derivative_passes_for_right_where_it_is_not():
         assert found[0] == right and np.isnan(found[1])
 
 
-def test_a_singular_hessian_still_gives_the_loss_its_derivative():
+@pytest.mark.parametrize("project", [None, lambda x: jnp.maximum(x, 0)])
+def test_a_singular_hessian_still_gives_the_loss_its_derivative(project):
     def lowest(a):
-        return minimize(lambda x: (x[0] + x[1] - a) ** 2 + a**2, [0, 0], stop=TIGHT, differentiate="implicit").loss
+        options = {"project": project, "stop": TIGHT, "differentiate": "implicit"}
+        return minimize(lambda x: (x[0] * x[1] - a) ** 2 + a**2, [1, 2], **options).loss
 
-    assert jax.grad(lowest)(3.0) == approx(6)
+    assert jax.grad(lowest)(3.0) == approx(6) and jax.jacfwd(lowest)(3.0) == approx(6)
+
+
+def test_second_derivatives_of_the_loss():
+    def lowest(a):  # 9 a / (1 + a)
+        return minimize(lambda x: (x - 3) ** 2 + a * x**2, 0, stop=TIGHT, differentiate="implicit").loss
+
+    assert jax.jit(jax.hessian(lowest))(1.0) == approx(-2.25)
+
+
+def test_implicit_by_the_constraint():
+    def lowest(radius):  # (5 - radius)^2
+        def project(x):
+            return x * jnp.minimum(1, radius / jnp.linalg.norm(x))
+
+        options = {"project": project, "learning_rate": 0.25, "stop": TIGHT, "differentiate": "implicit"}
+        return minimize(lambda x: bowl(x - np.array([3.0, 4])), [1, 1], **options).loss
+
+    assert jax.jit(jax.value_and_grad(jax.grad(lowest)))(2.0) == approx((-6, 2))
+
+
+@pytest.mark.parametrize("project", [None, lambda x: jnp.clip(x, 0, 10)])
+def test_badly_scaled_parameters_keep_their_derivatives_in_float32(project):
+    def solution(centre, weights):
+        options = {"project": project, "differentiate": "implicit"}
+        return minimize(lambda x: jnp.sum(weights * (x - centre) ** 2), np.ones(3), **options).params
+
+    with jax.enable_x64(False):
+        slope = jax.jit(jax.jacfwd(solution))
+        for weights in ([1.37e10, 3.1e5, 1], [1, 1e-4, 1e-8]):
+            np.testing.assert_allclose(slope(1.0, jnp.array(weights)), 1, rtol=1e-5)
 
 
 @pytest.mark.parametrize("rule, taken", [(None, 10), (stop.grad_norm(1.5), 5)])

@@ -151,3 +151,45 @@ def test_wrong_sweeps_name_the_cause(options, word):
 def test_host_features_are_refused_under_jit():
     with pytest.raises(TypeError, match="time_limit needs the host"):
         jax.jit(lambda x: minimize(bowl, x, time_limit=1))(1.0)
+
+
+@pytest.mark.parametrize(
+    "centre, numbers, word",
+    [
+        (lambda n: n / 1e9, [1, 10**10], "10,000,000,000, which does not fit int32"),
+        (lambda n: 10**-n, [1, 2], "make the base a float"),
+        (jax.jit(lambda n: 2 ** (n + 1)), [1, 40], "make the base a float"),
+        (lambda n: 1 / n**2, [1, 10**5], "may overflow int32"),
+        (lambda n: 1 / (n * (n - 1)), [2, 10**5], "may overflow int32"),
+    ],
+)
+def test_swept_integers_that_jax_would_get_wrong_are_refused(standard_promotion, centre, numbers, word):
+    with pytest.raises((TypeError, ValueError), match=word):
+        sweep(lambda x, n: bowl(x - centre(n)), 0, args=over(numbers), learning_rate=0.5)
+
+
+def test_swept_integers_index_seed_and_raise_floats(standard_promotion):
+    def centre(n):
+        jax.debug.callback(lambda _: None, n)  # An equation with no result.
+        return 10.0**-n + jnp.arange(5.0)[n * n - 1] + jax.random.randint(jax.random.key(n), (), 0, n)
+
+    runs = sweep(lambda x, n: bowl(x - centre(n)), 0, args=over([1, 2]), learning_rate=0.5)
+    np.testing.assert_allclose(runs.params, [centre(1), centre(2)], rtol=1e-6)
+
+
+def test_data_past_int32_is_refused_unless_x64_is_on(standard_promotion):
+    def solve():
+        return minimize(lambda x, t: bowl(x - t / 1e12), 0, args=np.array([17 * 10**11]), learning_rate=0.5)
+
+    with pytest.raises(ValueError, match="args holds the integer 1,700,000,000,000"):
+        solve()
+    with jax.enable_x64():
+        assert float(solve().params) == pytest.approx(1.7)
+
+
+def test_a_product_of_booleans():
+    def fun(x):
+        return bowl(x - jnp.where((x > 0) @ np.array([[False, True], [False, False]]), 2.0, 1.0))
+
+    runs = sweep(fun, over(np.ones((3, 2))), learning_rate=0.5)
+    assert runs.params.tolist() == [[1, 2]] * 3

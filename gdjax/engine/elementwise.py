@@ -70,7 +70,7 @@ class LanesLast:
         shape = (*eqn.outvars[0].aval.shape, self.width) if len(eqn.outvars) == 1 else ()
         if name in _POINTWISE:
             return jaxprs.bind(eqn, [_broadcast(self._spread(value), shape) for value in operands])[0]
-        if name == "dot_general":
+        if name == "dot_general" and eqn.outvars[0].aval.dtype != bool:
             return self._dot(eqn, *operands)
         if name == "reduce_sum":
             return self._sum(operands[0].array, params["axes"])
