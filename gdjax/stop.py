@@ -190,7 +190,7 @@ class LossDelta(SmallChange):
 
     def compare(self, reference: Tree, point: Point) -> tuple[Array, Array, Tree]:
         loss = self.reference(point)
-        return jnp.abs(loss - reference), jnp.abs(loss), loss
+        return jnp.abs(_difference(loss, reference)), jnp.abs(loss), loss
 
 
 @node
@@ -199,7 +199,7 @@ class NoImprovement(SmallChange):
 
     def compare(self, reference: Tree, point: Point) -> tuple[Array, Array, Tree]:
         loss = self.reference(point)
-        gain = reference - loss
+        gain = _difference(reference, loss)
         return gain, jnp.zeros_like(gain), select(gain > self.tol.astype(gain.dtype), loss, reference)
 
 
@@ -211,8 +211,13 @@ class ParamDelta(SmallChange):
         return point.params
 
     def compare(self, reference: Tree, point: Point) -> tuple[Array, Array, Tree]:
-        step = [new - old for new, old in zip(point.params, reference, strict=True)]
+        step = list(map(_difference, point.params, reference))
         return norm(step), norm(point.params), point.params
+
+
+def _difference(a: Array, b: Array) -> Array:
+    """Zero for equal numbers. A bare subtraction may be fused with the product behind one, and see it unrounded."""
+    return jnp.where(a == b, 0, a - b)
 
 
 def _wide(loss: Array) -> Array:

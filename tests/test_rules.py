@@ -139,3 +139,11 @@ def test_a_large_loss_does_not_excuse_a_badly_scaled_fit():
     X = np.c_[np.ones(20), np.arange(20) * 100.0]
     result = minimize(lambda w: jnp.mean((X @ w - X @ [50, 0.1]) ** 2), [0, 0], stop=stop.loss_delta(1e-3))
     assert result.converged == (result.loss < 1)
+
+
+@pytest.mark.parametrize("rule", [stop.no_improvement(10), stop.loss_delta(0, patience=10)])
+def test_a_loss_that_stands_still_shows_no_change(rule):
+    random = np.random.default_rng(9)
+    X, y = random.normal(size=(50, 3)), random.normal(size=(20, 50))  # A mean of 50 ends in an inexact product.
+    runs = sweep(lambda w, y: jnp.mean((X @ w - y) ** 2), np.zeros(3), args=over(y), learning_rate=0.1, stop=rule)
+    assert runs.converged.all()
