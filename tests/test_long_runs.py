@@ -181,3 +181,14 @@ def test_another_stream_is_refused():
     chex.assert_trees_all_equal(call(0, resume=call(0)).params, call(0).params)
     with pytest.raises(ValueError, match="args"):
         call(1, resume=call(0))
+
+
+def test_rounding_near_an_exact_fit_is_no_other_problem():
+    random = np.random.default_rng(1)
+    A, w = random.normal(size=(60, 12)), random.normal(size=12) * 10
+
+    def call(**more):
+        options = {"args": (A, A @ w), "learning_rate": np.geomspace(1e-3, 0.3, 4)}
+        return sweep(lambda x, A, b: jnp.mean((A @ x - b) ** 2), w + 1e-3, **options, **more)
+
+    _assert_same(call(max_steps=200, resume=call(max_steps=100)), call(max_steps=200))

@@ -1,5 +1,6 @@
 """Checkpoints: what a result keeps so that a call can carry on, and the test that the call is the same."""
 
+import operator
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +11,7 @@ from gdjax import jaxprs, rules
 from gdjax.engine.host import Run
 from gdjax.engine.team import Batch, Team
 from gdjax.history import History
+from gdjax.objective import Evaluation
 from gdjax.optimizers import Descent
 from gdjax.program import Program
 from gdjax.status import HAS_FAILED
@@ -62,9 +64,17 @@ def _restore_team(run: Run, team: Team, saved: dict[str, Any]) -> None:
     if not team.problem.objective.is_noisy:  # A change, such as a penalty's weight, may not show at the start.
         here, sound = team.state.here, np.flatnonzero(~HAS_FAILED[team.state.cause])
         for done in run.everywhere(team, Batch.begin, sound[:: len(sound) // 64 + 1], here.params):
-            floor = tolerance**1.5 * np.abs(team.state.origin[0][done.members].astype(float))
-            same = _close(done.output.here.loss, here.loss[done.members], 10 * tolerance, floor)
+            then, now = jax.tree.map(operator.itemgetter(done.members), here), done.output.here
+            start_loss = np.abs(team.state.origin[0][done.members].astype(float))
+            floor = tolerance**1.5 * start_loss + tolerance * (_sensitivity(then) + _sensitivity(now))
+            same = _close(now.loss, then.loss, 10 * tolerance, floor)
             _require(same, "fun or args differs, since the saved point has another loss")
+
+
+def _sensitivity(here: Evaluation) -> Array:
+    """How far each lane's loss can move for a relative change of its parameters, such as a rounding."""
+    terms = (np.abs(x).astype(float) * np.abs(g).astype(float) for x, g in zip(here.params, here.grad, strict=True))
+    return sum(term.sum(axis=tuple(range(1, term.ndim))) for term in terms)
 
 
 def _by_name(state: Any) -> dict[str, list[Array]]:
