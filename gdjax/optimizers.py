@@ -131,8 +131,16 @@ def trace_optimizer(
         updates, state = optimizer.update(downhill, states[0].fill(memory), params, **extra)
         return cast_like((jax.tree.leaves(updates), split(state, _is_numeric)[0]), (here.params, memory))
 
-    first = trace("optimizer", init, bound, here.params, lift_numbers=True)
-    later = trace("optimizer", update, bound, first.outputs, objective, here, lift_numbers=True)
+    try:
+        first = trace("optimizer", init, bound, here.params, lift_numbers=True)
+        later = trace("optimizer", update, bound, first.outputs, objective, here, lift_numbers=True)
+    except TypeError as error:
+        if not bound or not isinstance(error.__cause__, jax.errors.JAXTypeError):
+            raise
+        raise TypeError(
+            "optimizer needs a swept setting as a plain Python number. Build one optimizer for each value, and pass "
+            "optimizer=over({label: optimizer}); or, for a schedule's peak, multiply a fixed schedule by the rate."
+        ) from error
     return Optax(first, later, bool(searches))
 
 

@@ -160,7 +160,9 @@ def test_host_features_are_refused_under_jit():
         (lambda n: 10**-n, [1, 2], "make the base a float"),
         (jax.jit(lambda n: 2 ** (n + 1)), [1, 40], "make the base a float"),
         (lambda n: 1 / n**2, [1, 10**5], "may overflow int32"),
-        (lambda n: 1 / (n * (n - 1)), [2, 10**5], "may overflow int32"),
+        (lambda n: 1 / (n // 2 * n), [2, 10**5], "may overflow int32"),
+        (lambda n: 1 / (1 << n), [2, 40], "may overflow int32"),
+        (lambda pair: 1 / (pair[0] * pair[1]), [(1, 2), (10**5, 10**5)], "may overflow int32"),
     ],
 )
 def test_swept_integers_that_jax_would_get_wrong_are_refused(standard_promotion, centre, numbers, word):
@@ -175,6 +177,27 @@ def test_swept_integers_index_seed_and_raise_floats(standard_promotion):
 
     runs = sweep(lambda x, n: bowl(x - centre(n)), 0, args=over([1, 2]), learning_rate=0.5)
     np.testing.assert_allclose(runs.params, [centre(1), centre(2)], rtol=1e-6)
+
+
+def test_integers_that_stay_in_range_are_not_refused(standard_promotion):
+    def fun(x, year, stamp, labels):
+        return bowl(x - (year - 2000) ** 3 - (stamp - 1_700_000_000) - jnp.sum((-1) ** labels))
+
+    args = over([2001, 2010]), np.array([1_700_000_005]), np.array([0, 1, 1])
+    assert sweep(fun, 0, args=args, learning_rate=0.5).params.tolist() == [5, 1004]
+
+
+def test_arithmetic_on_integer_data_that_overflows_is_refused(standard_promotion):
+    with pytest.raises(ValueError, match="may overflow int32: give floats"):
+        minimize(lambda x, t: bowl(x - t**3), 0, args=np.arange(0, 3000, 100))
+
+
+def test_a_setting_that_optax_cannot_trace_is_named(standard_promotion):
+    def warmed_up(learning_rate):
+        return optax.adam(optax.warmup_cosine_decay_schedule(0, learning_rate, 5, 30))
+
+    with pytest.raises(TypeError, match="swept setting as a plain Python number"):
+        sweep(bowl, 1, optimizer=warmed_up, learning_rate=[0.1, 0.2])
 
 
 def test_data_past_int32_is_refused_unless_x64_is_on(standard_promotion):
