@@ -64,9 +64,9 @@ def _diverged(runs: Any, axis: str) -> list[tuple[str, str]]:
     shares = analysis.across(runs, runs.status == Status.DIVERGED, [*labelled, axis], []).mean(axis=(-2, -1))
     rates, rows = np.asarray(runs.axes[axis]), []
     for label, share in zip(runs.axes[labelled[0]] if labelled else [""], np.atleast_2d(shares), strict=True):
-        if share.any():
-            extent = "" if np.all(share[share > 0] == 1) else ", in some runs"
-            rows.append(("diverged", f"{label and f'{label}: '}{axis} {_range(rates[share > 0])}{extent}"))
+        kinds = {"": rates[share == 1], ", in some runs": rates[(share > 0) & (share < 1)]}
+        if ranges := [_range(some) + extent for extent, some in kinds.items() if len(some)]:
+            rows.append(("diverged", f"{label and f'{label}: '}{axis} {'; and '.join(ranges)}"))
     return rows
 
 
@@ -92,7 +92,7 @@ def _median(runs: Any, axis: str) -> list[tuple[str, str]]:
 def _grid_advice(runs: Any, axis: str) -> list[str]:
     rates = np.asarray(runs.axes[axis])
     order = np.argsort(rates)
-    if rates.min() == rates.max():
+    if rates.min() == rates.max() or not runs.steps.any():
         return []
     # Runs that converged to the best loss differ by rounding, so among them the quickest is the one to judge.
     costs = analysis.scores(runs)

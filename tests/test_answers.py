@@ -145,3 +145,13 @@ def test_against_optax_takes_the_same_steps(standard_promotion, call, steps):
     for row in (comparison.gdjax, comparison.compiled_loop, comparison.python_loop):
         assert row.steps == steps and row.difference < 1e-5
     assert "optax, Python loop" in str(comparison)
+
+
+def test_the_summary_tells_rates_that_always_diverge_from_those_that_sometimes_do():
+    rates = {"a": over([0.1, 0.4, 2]), "b": over([0.01, 4])}
+    runs = sweep(lambda p: p["a"] ** 2 + p["b"] ** 2, {"a": 1, "b": 1}, learning_rate=rates)
+    assert "learning_rate.a 2; and from 0.1 to 0.4, in some runs" in str(runs)
+
+
+def test_no_advice_on_the_grid_before_any_step():
+    assert "edge" not in str(sweep(lambda x: x**2, 1, learning_rate=[0.1, 0.2], max_steps=0))
