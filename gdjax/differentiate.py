@@ -19,7 +19,6 @@ from gdjax.objective import Evaluation, Objective, probe, probe_rate
 from gdjax.optimizers import Optax, SelfTuning
 from gdjax.options import Options
 from gdjax.problem import Problem, State
-from gdjax.program import Program
 from gdjax.report import Report, report
 from gdjax.status import Cause
 from gdjax.stop import LossLevel
@@ -96,36 +95,27 @@ def _implicit(problem: Problem, found: Report) -> Report:
 
     rate = probe_rate(evaluate(solution))
 
-    def residual(vector: Array) -> Array:
-        gradient = as_real_vector([g.conj() for g in evaluate(vector).grad])[0]
+    def residual(point: Array, slope_at: Array) -> Array:
+        """Of a projected step from `point` along the gradient at `slope_at`."""
+        grad = evaluate(slope_at).grad
         if objective.projection is None:
-            return gradient
-        return as_real_vector(_projected_step(objective.projection, unravel(vector), unravel(rate * gradient)))[0]
-
-    def solver(matvec: Any, rhs: Array) -> Array:
-        return solve_or_nan(matvec, rhs, is_symmetric=objective.projection is None)
+            return as_real_vector([g.conj() for g in grad])[0]
+        return point - as_real_vector(objective.project(probe(unravel(point), grad, rate)))[0]
 
     def tangent_solve(matvec: Any, rhs: Array) -> Array:
-        return poison * lax.custom_linear_solve(matvec, rhs, solver, transpose_solve=solver)
+        # The solver takes the two terms of `matvec` apart, since the point's would round a short step's away.
+        terms = lambda x: residual(x, solution), lambda x: residual(solution, x)
+        forward = [jax.linearize(term, solution)[1] for term in terms]
+        backward = [lambda u, part=part: jax.linear_transpose(part, solution)(u)[0] for part in forward]
 
-    moving = evaluate(lax.custom_root(residual, solution, lambda _, vector: vector, tangent_solve))
+        def solver(parts: Any) -> Any:
+            return lambda _, rhs: solve_or_nan(lambda v: parts[0](v) + parts[1](v), rhs, not objective.projection)
+
+        return poison * lax.custom_linear_solve(matvec, rhs, solver(forward), transpose_solve=solver(backward))
+
+    moving = evaluate(lax.custom_root(lambda x: residual(x, x), solution, lambda _, x: x, tangent_solve))
     loss = _stationary_loss(objective, moving.params, found.steps, poison)
     return found._replace(params=moving.params, loss=objective.sign * loss, aux=moving.aux)
-
-
-@jax.custom_jvp
-def _projected_step(project: Program, params: Leaves, step: Leaves) -> Leaves:
-    return jax.tree.map(jnp.subtract, params, project(jax.tree.map(jnp.subtract, params, step)))
-
-
-@_projected_step.defjvp
-def _projected_step_jvp(primals: Any, tangents: Any) -> tuple[Leaves, Leaves]:
-    """Projects the tangents of the point and of the step apart, since their sum would round a small step's away."""
-    (project, params, step), (d_project, d_params, d_step) = primals, tangents
-    tried = jax.tree.map(jnp.subtract, params, step)
-    kept = jax.jvp(Program.__call__, (project, tried), (d_project, d_params))[1]
-    free = jax.jvp(project, (tried,), (d_step,))[1]
-    return _projected_step(*primals), jax.tree.map(lambda x, kept, free: (x - kept) + free, d_params, kept, free)
 
 
 @jax.custom_jvp
@@ -138,7 +128,7 @@ def _stationary_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """To first order the loss feels the solution move only as a constraint pushes it, so this needs no Hessian."""
     (objective, params, step, poison), d_objective = primals, tangents[0]
     here = objective.evaluate(params, step, whole=True)
-    tried = probe(here, probe_rate(here))
+    tried = probe(params, here.grad, probe_rate(here))
     _, d_params = jax.jvp(lambda objective: objective.project(tried), (objective,), (d_objective,))
 
     def loss(objective: Objective, params: Leaves) -> Array:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gdjax.norms import norm
+from gdjax.norms import all_finite, norm
 from gdjax.trees import Array
 
 _WINDOW = 10  # A step may rise above the last loss, but not above the worst of this many (Grippo, Lampariello, Lucidi).
@@ -48,8 +49,9 @@ class Guard(NamedTuple):
 
         def attempt(carry: Any) -> Any:
             share, tries, _ = carry
-            loss = loss_at(share).astype(here.dtype)
-            is_good = jnp.isfinite(loss) & (loss <= ceiling + 1e-4 * share * slope)
+            # The slope there is not finite where the gradient is not, as for a root at 0, and no step leads on.
+            loss, end_slope = jax.value_and_grad(lambda share: loss_at(share).astype(here.dtype))(share)
+            is_good = all_finite((loss, end_slope)) & (loss <= ceiling + 1e-4 * share * slope)
             vertex = -slope * share / (2 * (loss - here - slope * share))  # Of the parabola through what is known.
             shrink = jnp.where(jnp.isfinite(vertex), jnp.clip(vertex, 0.1, 0.5), 0.1)
             return jnp.where(is_good, share, share * shrink), tries + 1, is_good

@@ -92,16 +92,29 @@ class Objective:
         """The part of the gradient that the constraint lets act: `(x - project(x - t * grad)) / t`."""
         if self.projection is None:
             return here.grad
-        t = probe_rate(here)
-        tried = probe(here, t)
-        # Where the projection does nothing, the difference would round a small gradient away.
-        parts = zip(here.params, here.grad, tried, self.project(tried), strict=True)
-        return [jnp.where(kept == free, g, (x - kept).conj() / t.astype(x.dtype)) for x, g, free, kept in parts]
+
+        def at(t: Array) -> Leaves:
+            tried = probe(here.params, here.grad, t)
+            # Where the projection does nothing, the difference would round a small gradient away.
+            parts = zip(here.params, here.grad, tried, self.project(tried), strict=True)
+            return [jnp.where(kept == free, g, (x - kept).conj() / t.astype(x.dtype)) for x, g, free, kept in parts]
+
+        # Large parameters round a short step's direction away, and a long step sees a narrow set as a point.
+        short, size = probe_rate(here), norm(here.grad)
+        resolved = float(jnp.finfo(size.dtype).eps) ** 0.5 * norm(here.params) / jnp.where(size > 0, size, 1)
+        long = jax.lax.stop_gradient(jnp.maximum(short, resolved))
+        return [jnp.where(jnp.abs(b) > jnp.abs(a), b, a) for a, b in zip(at(short), at(long), strict=True)]
 
 
-def probe(here: Evaluation, rate: Array) -> Leaves:
-    """One plain step downhill, before any projection."""
-    return [x - rate.astype(x.dtype) * g.conj() for x, g in zip(here.params, here.grad, strict=True)]
+def probe(params: Leaves, grad: Leaves, rate: Array) -> Leaves:
+    """One plain step, before any projection. It is never lost in rounding, so a bound in its way always shows."""
+
+    def moved(x: Array, g: Array) -> Array:
+        step = rate.astype(x.dtype) * g.conj()
+        least = float(jnp.finfo(x.dtype).eps) * jnp.abs(x).astype(x.dtype) * jnp.sign(step)
+        return x - (step + jax.lax.stop_gradient(jnp.where(x - step == x, least, 0)))
+
+    return list(map(moved, params, grad))
 
 
 def probe_rate(here: Evaluation) -> Array:

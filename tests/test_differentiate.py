@@ -87,6 +87,24 @@ def test_second_derivatives_of_the_loss():
     assert jax.jit(jax.hessian(lowest))(1.0) == approx(-2.25)
 
 
+def test_implicit_by_a_bound_too_large_to_feel_the_gradient():
+    def highest(bound):
+        result = maximize(jnp.log, 1, project=lambda x: jnp.clip(x, 1, bound), differentiate="implicit")
+        return result.params, result.loss
+
+    with jax.enable_x64(False):
+        assert jax.jit(jax.jacrev(highest))(1e4) == approx((1, 1e-4))
+
+
+def test_implicit_under_vmap_with_a_projection_that_branches(standard_promotion):
+    def first(centre):
+        options = {"project": optax.projections.projection_l1_ball, "learning_rate": 0.5, "differentiate": "implicit"}
+        return minimize(lambda x: bowl(x - centre), np.ones(2), **options).params[0]
+
+    found = jax.jit(jax.vmap(jax.grad(first)))(jnp.array([[1.0, -0.8], [0.1, 0.2]]))
+    np.testing.assert_allclose(found, [[0.5, 0.5], [1, 0]], atol=1e-9)
+
+
 def test_implicit_by_the_constraint():
     def lowest(radius):  # (5 - radius)^2
         def project(x):

@@ -197,3 +197,18 @@ def test_rounding_under_projection_is_no_convergence():
     project = projections.projection_non_negative
     assert minimize(lambda x: (x + 1) ** 2, 2, learning_rate=1e-20, project=project).status == Status.STALLED
     assert minimize(lambda x: x * 1e-3, np.float32(1e6), learning_rate=1, project=project).status == Status.STALLED
+
+
+def test_no_rate_backs_out_of_a_point_with_no_finite_gradient():
+    runs = sweep(lambda x: x - 2 * jnp.sqrt(x), over(np.arange(1.0, 101)))
+    assert runs.converged.all()
+    np.testing.assert_allclose(runs.params, 1, atol=1e-4)
+
+
+def test_large_parameters_neither_hide_a_bound_nor_a_slope_along_it(standard_promotion):
+    with jax.enable_x64(False):
+        result = minimize(lambda x: 1e-3 * x, 1e6, project=lambda x: jnp.maximum(x, 1e5))
+        assert result.converged and result.params == 1e5
+        for slope in ([1e-3, 2e-3], [0.03, 0.04]):
+            options = {"project": lambda x: projections.projection_simplex(x, 1e6), "args": slope, "max_steps": 0}
+            assert not minimize(jnp.dot, [5e5, 5e5], **options).converged
