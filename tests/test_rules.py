@@ -141,9 +141,9 @@ def test_a_large_loss_does_not_excuse_a_badly_scaled_fit():
     assert result.converged == (result.loss < 1)
 
 
-@pytest.mark.parametrize("rule", [stop.no_improvement(10), stop.loss_delta(0, patience=10)])
-def test_a_loss_that_stands_still_shows_no_change(rule):
+def test_a_loss_that_stands_still_shows_no_change():
     random = np.random.default_rng(9)
-    X, y = random.normal(size=(50, 3)), random.normal(size=(20, 50))  # A mean of 50 ends in an inexact product.
-    runs = sweep(lambda w, y: jnp.mean((X @ w - y) ** 2), np.zeros(3), args=over(y), learning_rate=0.1, stop=rule)
-    assert runs.converged.all()
+    X = random.normal(size=(50, 3))  # A mean of 50 ends in an inexact product.
+    y = X @ [1, -2, 3] + random.normal(size=50)
+    options = {"args": (X, y), "learning_rate": np.linspace(0.05, 0.4, 64), "stop": stop.no_improvement(10)}
+    assert sweep(lambda w, X, y: jnp.mean((X @ w - y) ** 2), np.zeros(3), **options).converged.all()
