@@ -1,17 +1,17 @@
 """Gradient descent on JAX: fast sweeps, and verdicts that can be trusted."""
 
 from gdjax import benchmark, plot, steps, stop
-from gdjax.api import load, maximize, minimize, sweep
-from gdjax.axes import over
-from gdjax.curvature import sharpness
-from gdjax.data import keys, minibatches
-from gdjax.history import History, Record
-from gdjax.prune import Halving
-from gdjax.result import Interrupted, Result
-from gdjax.runs import Sweep
-from gdjax.status import Status
+from gdjax._api.entry import load, maximize, minimize, sweep
+from gdjax._api.sharpness import sharpness
+from gdjax._descent.history import History, Record
+from gdjax._descent.status import Status
+from gdjax._engine.prune import Halving
+from gdjax._inputs.axes import over
+from gdjax._inputs.data import keys, minibatches
+from gdjax._results.result import Interrupted, Result
+from gdjax._results.runs import Sweep
+from gdjax._results.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "Halving",
     "History",

@@ -1,24 +1,35 @@
 """gdjax beside `optax.sgd`, on your own objective."""
 
+import inspect
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
+from chex import ArrayTree
+from jax import Array, lax
 
-from gdjax import analysis, api
-from gdjax.call import Call, prepare
-from gdjax.engine import compiled
-from gdjax.engine.tile import take_apart
-from gdjax.optimizers import Descent, SelfTuning
-from gdjax.options import SweepOptions
-from gdjax.problem import Problem
-from gdjax.trees import Array, Leaves
+from gdjax._api import entry
+from gdjax._api.options import Options
+from gdjax._api.prepare import prepare
+from gdjax._api.solve import solve
+from gdjax._descent import epochs
+from gdjax._descent.objective import Evaluation
+from gdjax._descent.problem import Problem
+from gdjax._engine.job import Job
+from gdjax._lowering import compiled
+from gdjax._lowering.tile import take_apart
+from gdjax._results import analysis
+from gdjax._results.result import Outcome, Result
+from gdjax._results.runs import Sweep
+from gdjax._tracing.trees import Leaves
+
+T = TypeVar("T")
+_Difference = Callable[[np.ndarray, Leaves], float]
 
 _PYTHON_SECONDS = 2.0
 
@@ -51,7 +62,7 @@ class Comparison:
         return "\n".join(lines + ["~ estimated from a sample of the steps"] * self.python_loop.is_estimate)
 
 
-def against_optax(fun: Callable[..., Any], x0: Any, **options: Any) -> Comparison:
+def against_optax(fun: Callable[..., object], x0: object, **options: object) -> Comparison:
     """Time a call of `sweep` or `minimize`, given by its arguments, beside two loops around `optax.sgd`.
 
     The loops use the same stopping rule, and `optimizer` if there is one. They end at a non-finite loss, and do
@@ -61,22 +72,24 @@ def against_optax(fun: Callable[..., Any], x0: Any, **options: Any) -> Compariso
     for name in ("prune", "time_limit", "callback", "resume", "keep_best"):
         if options.get(name):
             raise TypeError(f"against_optax takes no {name}: the loops would not take the same steps.")
-    settings = SweepOptions(fun, x0, **options)
-    call = prepare(settings, -1 if settings.maximize else 1, is_sweep=True)
-    if any(isinstance(problem.stepper, SelfTuning) for problem in call.problems):
+    arguments = inspect.signature(entry.sweep).bind(fun, x0, **options)
+    arguments.apply_defaults()
+    call = Options(**arguments.arguments)
+    if call.learning_rate is None and call.optimizer is None:
         raise ValueError("against_optax needs a learning_rate or an optimizer for optax to use.")
-    solve: Any = api.sweep if call.grid.shape else api.maximize if options.pop("maximize", False) else api.minimize
-    compiled.stages.cache_clear()
-    result, compile_time, run_time = _timed(lambda: solve(fun, x0, **options))
+    job = prepare(replace(call, optimizer=call.optimizer or optax.sgd), is_sweep=True, packs=False)
+    kind: type[Outcome] = Sweep if job.grid.shape else Result
+    compiled.programs.cache_clear()
+    result, compile_time, run_time = _timed(lambda: solve(kind, prepare(call, is_sweep=kind is Sweep), call))
     ours = Timing(compile_time, run_time, int(np.sum(result.steps, dtype=np.int64)), 0.0)
-    answers = analysis.as_rows(result.params, call.grid.size)
+    answers = analysis.as_rows(result.params, job.grid.size)
     is_fair = np.ravel(analysis.scores(result) <= result.evidence["start_loss"] * (-1 if result.maximized else 1))
 
-    def difference(lanes: Array, params: Leaves) -> float:
+    def difference(lanes: np.ndarray, params: Leaves) -> float:
         gaps = np.abs(analysis.as_rows(params, len(lanes)) - answers[lanes])[is_fair[lanes]]
         return float(gaps.max()) if gaps.size else np.nan
 
-    loops = [_Loops(call, team) for team in range(len(call.problems))]
+    loops = [_Loops(job, index) for index in range(len(job.problems))]
     rows = [
         [loop.compiled(difference) for loop in loops],
         [loop.in_python(difference, np.ravel(result.steps), _PYTHON_SECONDS / len(loops)) for loop in loops],
@@ -84,24 +97,31 @@ def against_optax(fun: Callable[..., Any], x0: Any, **options: Any) -> Compariso
     return Comparison(ours, _total(rows[0]), _total(rows[1]))
 
 
+class _Carry(NamedTuple):
+    point: Evaluation
+    opt_state: Leaves
+    stop_state: ArrayTree
+    goes_on: Array
+
+
 class _Loops:
-    """The loop that a user would write, over `(point, memory, rule's state, whether to go on)`."""
+    """The loops that a user would write."""
 
-    def __init__(self, call: Call, team: int) -> None:
-        self.max_steps, self.lanes = call.max_steps, call.lanes(team)
-        self.form, shared, own = take_apart(call.problems[team])
+    def __init__(self, job: Job, index: int) -> None:
+        self.max_steps, self.lanes = job.max_steps, job.lanes(index)
+        self.definition, per_lane, shared = take_apart(job.problems[index])
         self.shared = jax.device_put(shared)
-        self.inputs = call.grid.by_lane(own, self.lanes), call.grid.by_lane(call.x0, self.lanes)
+        self.inputs = job.grid.by_lane(per_lane, self.lanes), job.grid.by_lane(job.x0, self.lanes)
 
-    def compiled(self, difference: Callable[..., float]) -> Timing:
-        def run(shared: Leaves, own: Leaves, x0: Leaves) -> tuple[Array, Leaves]:
-            problem = self.form.problem(shared, own)
-            here = lax.while_loop(
-                lambda carry: carry[-1], lambda carry: self._step(problem, carry), self._start(problem, x0)
-            )[0]
-            return here.step, here.params
+    def compiled(self, difference: _Difference) -> Timing:
+        def run(shared: Leaves, per_lane: Leaves, x0: Leaves) -> tuple[Array, Leaves]:
+            problem = self.definition.fill(per_lane, shared)
+            point = lax.while_loop(
+                lambda carry: carry.goes_on, lambda carry: self._step(problem, carry), self._start(problem, x0)
+            ).point
+            return point.step, point.params
 
-        def alone(shared: Leaves, *inputs: Leaves) -> Any:
+        def alone(shared: Leaves, *inputs: Leaves) -> tuple[Array, Leaves]:
             return jax.tree.map(lambda a: a[None], run(shared, *jax.tree.map(lambda a: a[0], inputs)))
 
         program, inputs = (
@@ -113,80 +133,73 @@ class _Loops:
             times[0], times[1], int(np.sum(np.asarray(steps), dtype=np.int64)), difference(self.lanes, params)
         )
 
-    def in_python(self, difference: Callable[..., float], all_steps: Array, seconds: float) -> Timing:
-        start = jax.jit(lambda shared, own, x0: self._start(self.form.problem(shared, own), x0))
-        step = jax.jit(lambda shared, own, carry: self._step(self.form.problem(shared, own), carry))
-        own, x0 = jax.tree.map(lambda a: a[0], self.inputs)
-        _, compile_time, _ = _timed(lambda: step(self.shared, own, start(self.shared, own, x0)))
+    def in_python(self, difference: _Difference, all_steps: np.ndarray, seconds: float) -> Timing:
+        start = jax.jit(lambda shared, per_lane, x0: self._start(self.definition.fill(per_lane, shared), x0))
+        step = jax.jit(lambda shared, per_lane, carry: self._step(self.definition.fill(per_lane, shared), carry))
+        per_lane, x0 = jax.tree.map(lambda a: a[0], self.inputs)
+        _, compile_time, _ = _timed(lambda: step(self.shared, per_lane, start(self.shared, per_lane, x0)))
         began, taken = time.perf_counter(), 0
         gaps: list[float] = []
         for index in np.random.default_rng(0).permutation(len(self.lanes)):
-            own, x0 = jax.device_put(jax.tree.map(lambda a, index=index: a[index], self.inputs))
-            carry = start(self.shared, own, x0)
-            while (is_going := bool(carry[-1])) and time.perf_counter() < began + seconds:
-                carry = step(self.shared, own, carry)
-            taken += int(carry[0].step)
+            per_lane, x0 = jax.device_put(jax.tree.map(lambda a, index=index: a[index], self.inputs))
+            carry = start(self.shared, per_lane, x0)
+            while (is_going := bool(carry.goes_on)) and time.perf_counter() < began + seconds:
+                carry = step(self.shared, per_lane, carry)
+            taken += int(carry.point.step)
             if is_going:
                 total = int(all_steps[self.lanes].sum(dtype=np.int64))
                 elapsed = time.perf_counter() - began
                 return Timing(compile_time, elapsed * total / max(taken, 1), total, _largest(gaps), is_estimate=True)
-            gaps.append(difference(self.lanes[index : index + 1], carry[0].params))
+            gaps.append(difference(self.lanes[index : index + 1], carry.point.params))
         return Timing(compile_time, time.perf_counter() - began, taken, _largest(gaps))
 
-    def _step(self, problem: Problem, carry: Any) -> Any:
-        """Up to the next point that the rule judges: one step, or an epoch of minibatches."""
+    def _step(self, problem: Problem, carry: _Carry) -> _Carry:
+        """Up to the next point that the rule may judge: one step, or an epoch of minibatches."""
+        objective = problem.objective
 
-        def one(_: Any, moving: Any) -> Any:
-            here, memory, _ = moving
-            updates, memory = _optax_update(problem, here, memory)
-            params = problem.objective.project(optax.apply_updates(here.params, updates))
-            return problem.objective.evaluate(params, here.step + 1), memory, updates
+        def one(_: int, moving: tuple[Evaluation, Leaves, Leaves]) -> tuple[Evaluation, Leaves, Leaves]:
+            point, opt_state, _updates = moving
+            updates, opt_state = problem.optimizer.update(objective, point, opt_state)
+            params = objective.project(jax.tree.leaves(optax.apply_updates(point.params, updates)))
+            return objective.evaluate(params, point.step + 1), opt_state, updates
 
-        here, memory, rule_state, _ = carry
-        moving, epoch = (here, memory, here.grad), problem.objective.epoch
-        here, memory, updates = (
-            one(0, moving)
-            if epoch == 1
-            else lax.fori_loop(0, jnp.minimum(epoch, self.max_steps - here.step), one, moving)
-        )
-        point = problem.point(problem.on_whole_data(here), updates)
-        rule_state = None if problem.rule is None else problem.rule.update(rule_state, point)
-        return here, memory, rule_state, self._goes_on(problem, rule_state, point)
+        moving, steps = (carry.point, carry.opt_state, carry.point.grad), self.max_steps - carry.point.step
+        if objective.epoch == 1:
+            point, opt_state, updates = one(0, moving)
+        else:
+            point, opt_state, updates = lax.fori_loop(0, jnp.minimum(objective.epoch, steps), one, moving)
+        stop_state, cause = problem.update_rule(carry.stop_state, _judged(problem, point), updates)
+        return _Carry(point, opt_state, stop_state, self._goes_on(problem, point, cause))
 
-    def _start(self, problem: Problem, x0: Leaves) -> Any:
-        here = problem.objective.evaluate(problem.objective.project(x0), jnp.int32(0))
-        point = problem.point(problem.on_whole_data(here), list(map(jnp.zeros_like, x0)))
-        rule_state = None if problem.rule is None else problem.rule.init(point)
-        return (
-            here,
-            problem.stepper.init(problem.objective, here.params),
-            rule_state,
-            self._goes_on(problem, rule_state, point),
-        )
+    def _start(self, problem: Problem, x0: Leaves) -> _Carry:
+        point = problem.objective.evaluate(problem.objective.project(x0), jnp.int32(0))
+        stop_state, cause = problem.start_rule(_judged(problem, point))
+        opt_state = problem.optimizer.init(problem.objective, point.params)
+        return _Carry(point, opt_state, stop_state, self._goes_on(problem, point, cause))
 
-    def _goes_on(self, problem: Problem, rule_state: Any, point: Any) -> Array:
-        return (point.step < self.max_steps) & jnp.isfinite(point.loss) & (problem.verdict(rule_state, point) == 0)
+    def _goes_on(self, problem: Problem, point: Evaluation, cause: Array) -> Array:
+        return (point.step < self.max_steps) & jnp.isfinite(point.loss) & ((cause == 0) | problem.is_lazy)
 
 
-def _optax_update(problem: Problem, here: Any, memory: Leaves) -> tuple[Leaves, Leaves]:
-    stepper = problem.stepper
-    if not isinstance(stepper, Descent):
-        return stepper.update(problem.objective, here, memory)
-    sgds = [optax.sgd(rate) for rate in stepper.rates_at(here)]
-    return [sgd.update(g.conj(), sgd.init(g))[0] for sgd, g in zip(sgds, here.grad, strict=True)], memory
+def _judged(problem: Problem, point: Evaluation) -> Evaluation:
+    """The loops pass over the whole data only where gdjax must too."""
+    if problem.has_minibatches and epochs.judges_every_epoch(problem):
+        return problem.objective.evaluate_whole(point.params, point.step)
+    return point
 
 
-def _timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
+def _timed(call: Callable[[], T]) -> tuple[T, float, float]:
     """The answer, what the first call took more than a later one, and a later one."""
     times: list[float] = []
     while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 1):
         began = time.perf_counter()
-        answer = jax.block_until_ready(call())
+        answer = call()
+        jax.block_until_ready(getattr(answer, "params", answer))
         times.append(time.perf_counter() - began)
     return answer, max(times[0] - min(times[1:]), 0), min(times[1:])
 
 
-def _largest(gaps: Any) -> float:
+def _largest(gaps: Sequence[float]) -> float:
     return float(np.fmax.reduce(gaps, initial=np.nan))
 
 

@@ -9,9 +9,9 @@ from pytest import approx
 
 import gdjax
 from gdjax import Status, minimize, over, stop, sweep
-from gdjax.call import prepare
+from gdjax._api.prepare import prepare
 from gdjax.engine.tile import take_apart
-from gdjax.options import SweepOptions
+from gdjax._api.options import SweepOptions
 from tests.helpers import batch_mean
 
 KEY = jax.random.key(0)

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from gdjax import Record, Status, maximize, minimize, stop, sweep
-from gdjax.trees import byte_count
+from gdjax._tracing.trees import byte_count
 from tests.helpers import bowl
 
 

@@ -10,7 +10,7 @@ from optax import projections
 from pytest import approx
 
 from gdjax import Record, Status, maximize, minimize, over, steps, stop, sweep
-from gdjax.trees import byte_count
+from gdjax._tracing.trees import byte_count
 from tests.helpers import X, Y, bowl, by_hand, line_fit, rosenbrock
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -1,22 +1,30 @@
 """What the pictures share."""
 
-from typing import Any
+from __future__ import annotations
+
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gdjax import analysis
-from gdjax.messages import settings
-from gdjax.result import Result
-from gdjax.runs import Sweep
-from gdjax.trees import Array
+from gdjax._descent.history import History
+from gdjax._results import analysis
+from gdjax._results.messages import settings
+from gdjax._results.result import Result
+from gdjax._results.runs import Sweep
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType, LineStyleType
 
 
-def library(name: str) -> Any:
+def library(name: str) -> ModuleType:
     """A module of matplotlib, imported only when a picture is drawn."""
     return analysis.extra(f"matplotlib.{name}", "plot")
 
 
-def axes(ax: Any) -> Any:
+def axes(ax: Axes | None) -> Axes:
     return ax or library("pyplot").subplots(figsize=(6.4, 4.2), layout="constrained")[1]
 
 
@@ -25,7 +33,7 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def legend(ax: Any, entries: dict[str, Any], **options: Any) -> None:
+def legend(ax: Axes, entries: dict[str, Artist], **options: object) -> None:
     """Given explicitly, so that a label may begin with an underscore."""
     if entries:
         ax.legend(
@@ -33,7 +41,7 @@ def legend(ax: Any, entries: dict[str, Any], **options: Any) -> None:
         )
 
 
-def scale_for(values: Array, ratio: float) -> str:
+def scale_for(values: np.ndarray, ratio: float) -> str:
     """Logarithmic if the values are positive and span more than `ratio`."""
     values = values[np.isfinite(values)]
     return "log" if values.size and values.min() > 0 and values.max() > ratio * values.min() else "linear"
@@ -52,7 +60,13 @@ def recorded_runs(source: Result | Sweep, most: int, needs: str) -> list[Result]
     return [source[np.unravel_index(lane, source.shape)] for lane in lanes]
 
 
-def colour_runs(ax: Any, source: Result | Sweep, runs: list[Result]) -> tuple[list[Any], dict[str, Any]]:
+def history(run: Result) -> History:
+    """The history of one of `recorded_runs`."""
+    assert run.history is not None
+    return run.history
+
+
+def colour_runs(ax: Axes, source: Result | Sweep, runs: list[Result]) -> tuple[list[ColorType], dict[str, Artist]]:
     """A colour for each run, and the legend's entries. Many rates get a colour bar instead."""
     if isinstance(source, Result):
         return ["C0"], {}
@@ -75,6 +89,6 @@ def colour_runs(ax: Any, source: Result | Sweep, runs: list[Result]) -> tuple[li
     return [colours[label] for label in labels], entries
 
 
-def line(colour: Any, style: Any = "-") -> Any:
+def line(colour: ColorType, style: LineStyleType = "-") -> Artist:
     """A sample for a legend."""
     return library("lines").Line2D([], [], color=colour, linestyle=style)

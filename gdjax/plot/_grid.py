@@ -1,15 +1,20 @@
 """How runs ended, across the grid."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gdjax import analysis
-from gdjax.messages import settings
+from gdjax._descent.status import Status
+from gdjax._results import analysis
+from gdjax._results.messages import settings
+from gdjax._results.runs import Sweep
 from gdjax.plot import _common as common
-from gdjax.runs import Sweep
-from gdjax.status import Status
-from gdjax.trees import Array
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
 
 _MARKS = {Status.CONVERGED: "o", Status.MAX_STEPS: ".", Status.STALLED: "s", Status.STOPPED: "v", Status.RUNNING: ">"}
 _STAR = {
@@ -24,7 +29,7 @@ _STAR = {
 _FAILED = "0.85"
 
 
-def sweep(runs: Sweep, y: str = "loss", *, ax: Any = None) -> Any:
+def sweep(runs: Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
     """The final `"loss"`, or the `"steps"` to converge, against the rate; a heat map for two numeric axes.
 
     There is a line for each optimizer or other setting. Across seeds and starts it shows the median, with a band
@@ -65,14 +70,14 @@ def _sign(runs: Sweep, y: str) -> int:
     return -1 if runs.maximized and y == "loss" else 1
 
 
-def _shown_range(runs: Sweep, costs: Array, y: str) -> Array:
+def _shown_range(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
     """The values to fit the view to: not those of runs that ended far worse than they began."""
     start = _sign(runs, y) * np.asarray(runs.evidence["start_loss"], float)
     is_sane = np.isfinite(costs) & ((y == "steps") | (costs <= start + np.abs(start)))
     return _sign(runs, y) * costs[is_sane if is_sane.any() else np.isfinite(costs)]
 
 
-def _lines(ax: Any, runs: Sweep, costs: Array, y: str, shown: list[str], repeats: list[str]) -> dict[str, Any]:
+def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], repeats: list[str]) -> dict[str, Artist]:
     order = np.argsort(runs.axes[shown[0]])
     x, sign = np.asarray(runs.axes[shown[0]])[order], _sign(runs, y)
     grouped, statuses = (analysis.across(runs, values, shown, repeats)[order] for values in (costs, runs.status))
@@ -112,7 +117,9 @@ def _lines(ax: Any, runs: Sweep, costs: Array, y: str, shown: list[str], repeats
     return entries | marks
 
 
-def _heat_map(ax: Any, runs: Sweep, costs: Array, y: str, shown: list[str], repeats: list[str]) -> dict[str, Any]:
+def _heat_map(
+    ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], repeats: list[str]
+) -> dict[str, Artist]:
     orders = [np.argsort(runs.axes[name]) for name in shown]
     cells = np.median(analysis.across(runs, costs, shown, repeats)[:, :, 0], axis=-1)[np.ix_(*orders)]
     scales = [_axis_scale(runs, name) for name in shown]
@@ -131,7 +138,7 @@ def _heat_map(ax: Any, runs: Sweep, costs: Array, y: str, shown: list[str], repe
     return {missing: common.library("patches").Patch(color=_FAILED)} if np.ma.is_masked(cells) else {}
 
 
-def _edges(centres: Array, scale: str) -> Array:
+def _edges(centres: np.ndarray, scale: str) -> np.ndarray:
     places = np.log(centres) if scale == "log" else centres.astype(float)
     middles = (places[1:] + places[:-1]) / 2
     edges = np.concatenate([[2 * places[0] - middles[0]], middles, [2 * places[-1] - middles[-1]]])

@@ -1,21 +1,25 @@
 """Loss against step."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gdjax import analysis
+from gdjax._descent.status import Status
+from gdjax._results import analysis
+from gdjax._results.result import Result
+from gdjax._results.runs import Sweep
 from gdjax.plot import _common as common
-from gdjax.result import Result
-from gdjax.runs import Sweep
-from gdjax.status import Status
-from gdjax.trees import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_CURVES = 300
 _STYLES = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))]
 
 
-def curves(source: Result | Sweep, y: str = "loss", *, ax: Any = None) -> Any:
+def curves(source: Result | Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
     """`y` against step: `"loss"`, `"grad_norm"`, `"metrics"`, or a key of the metrics. Coloured by rate.
 
     Diverged runs are dotted, and leave through the edge. Of a large sweep, 300 runs are drawn.
@@ -41,8 +45,8 @@ def curves(source: Result | Sweep, y: str = "loss", *, ax: Any = None) -> Any:
     return ax
 
 
-def _series(run: Result, y: str) -> tuple[Array, Array]:
-    history: Any = run.history
+def _series(run: Result, y: str) -> tuple[np.ndarray, np.ndarray]:
+    history = common.history(run)
     named = history.metrics if isinstance(history.metrics, dict) else {"metrics": history.metrics}
     choices = {"loss": history.loss, "grad_norm": history.grad_norm} | named
     choices = {name: values for name, values in choices.items() if getattr(values, "ndim", 0) == 1}
@@ -52,7 +56,7 @@ def _series(run: Result, y: str) -> tuple[Array, Array]:
     return np.asarray(history.step)[is_row], np.asarray(choices[y], float)[is_row]
 
 
-def _frame(ax: Any, series: list[Array], flipped: bool) -> None:
+def _frame(ax: Axes, series: list[np.ndarray], flipped: bool) -> None:
     """Fit the view to the runs that improved, so that one explosion does not flatten the rest."""
     sign = -1 if flipped else 1
     improved = [values for values in series if sign * values[-1] <= sign * values[0]]

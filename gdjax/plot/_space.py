@@ -1,18 +1,24 @@
 """Pictures in the space of one or two parameters."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gdjax import analysis
-from gdjax.layout import lay_out
-from gdjax.objective import as_tuple, make_objective
+from gdjax._descent.trace_objective import as_tuple, trace_objective
+from gdjax._inputs.layout import lay_out
+from gdjax._results import analysis
+from gdjax._results.result import Result
+from gdjax._results.runs import Sweep
+from gdjax._tracing.trees import as_real_vector
 from gdjax.plot import _common as common
-from gdjax.result import Result
-from gdjax.runs import Sweep
-from gdjax.trees import Array, as_real_vector
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_PATHS = 64
 _SAMPLES = 250  # Of the function, along each axis.
@@ -20,12 +26,17 @@ _PALETTE = ["#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#
 
 
 def path(
-    fun: Callable[..., Any], source: Result | Sweep, *, args: Any = (), has_aux: bool = False, ax: Any = None
-) -> Any:
+    fun: Callable[..., object],
+    source: Result | Sweep,
+    *,
+    args: object = (),
+    has_aux: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
     """The way that runs took: over the contours of `fun` for two parameters, along its curve for one."""
     needs = "record=gdjax.Record(params=True)"
     runs = common.recorded_runs(source, _MOST_PATHS, needs)
-    histories: list[Any] = [run.history for run in runs]
+    histories = list(map(common.history, runs))
     if histories[0].params is None:
         raise ValueError(f"plot.path needs the parameters along the way: run with {needs}.")
     trails = [analysis.as_rows(h.params, len(h.step))[np.asarray(h.step) >= 0] for h in histories]
@@ -58,20 +69,20 @@ def path(
     return ax
 
 
-def _sample(fun: Callable[..., Any], params: Any, args: Any, has_aux: bool, ticks: Array) -> Array:
+def _sample(fun: Callable[..., object], params: object, args: object, has_aux: bool, ticks: np.ndarray) -> np.ndarray:
     leaves, layout = lay_out(params)
-    objective, _ = make_objective(fun, leaves, layout, as_tuple(args), has_aux=has_aux)
+    objective, _ = trace_objective(fun, leaves, layout, as_tuple(args), has_aux=has_aux)
     vector, unravel = as_real_vector(leaves)
     mesh = np.stack(np.meshgrid(*ticks), axis=-1).astype(vector.dtype)
 
-    def height(point: Array) -> Array:
-        return objective.evaluate(unravel(point), np.int32(0), whole=True).loss
+    def height(point: np.ndarray) -> np.ndarray:
+        return objective.evaluate_whole(unravel(point), jnp.int32(0)).loss
 
     heights = np.asarray(jax.lax.map(height, mesh.reshape(-1, len(ticks)), batch_size=_SAMPLES), float)
     return np.where(np.isfinite(heights), heights, np.nan).reshape(mesh.shape[:-1])
 
 
-def basins(runs: Sweep, tol: float = 1e-3, *, ax: Any = None) -> Any:
+def basins(runs: Sweep, tol: float = 1e-3, *, ax: Axes | None = None) -> Axes:
     """Which minimum each two-dimensional start reached. `tol` is that of `Sweep.minima`."""
     sizes = dict(zip(runs.axes, runs.shape, strict=True))
     names = [name for name, role in runs.roles if role == "start" and name in sizes]

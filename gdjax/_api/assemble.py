@@ -1,0 +1,63 @@
+"""From the engine's flat report to the fields of a result, in the user's own structures."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax._descent import rules
+from gdjax._descent.history import History, Log
+from gdjax._descent.report import Report
+from gdjax._descent.status import Cause
+from gdjax._engine.job import Job
+from gdjax._results.result import on_device
+from gdjax._tracing.trees import is_traced
+
+T = TypeVar("T")
+
+
+def fields_of_job(job: Job) -> dict[str, object]:
+    """The fields that are known before any step."""
+    grid, problem = job.grid, job.problems[0]
+    fields = {
+        "rules": tuple(rule.name for rule, _ in rules.parts(problem.rule)),
+        "maximized": problem.objective.sign < 0,
+    }
+    if not grid.is_sweep:
+        return fields | {"setting": {}, "index": ()}
+    lanes = np.arange(grid.size).reshape(grid.shape)
+    return fields | {"axes": grid.axes, "roles": tuple(grid.roles.items()), "lanes": lanes}
+
+
+def fields_of_report(job: Job, report: Report, curves: History | Log | None, ending: Cause) -> dict[str, object]:
+    """`ending` is the cause for the lanes that were still running."""
+    grid, layout = job.grid, job.layout
+
+    def on_grid(tree: T) -> T:
+        return jax.tree.map(lambda leaf: leaf.reshape(grid.shape + leaf.shape[1:])[()], tree)
+
+    def structured(rows: History) -> History:
+        params = None if rows.params is None else layout.params_tree(jax.tree.leaves(rows.params))
+        return rows._replace(params=params, metrics=job.metrics and job.metrics.fill(jax.tree.leaves(rows.metrics)))
+
+    if isinstance(curves, Log):
+        curves = Log(curves.lanes, structured(curves.rows), structured(curves.ends))
+        if not grid.is_sweep and ending:  # A snapshot sorts its history only if it is read.
+            curves = curves.history(np.array(0))
+    elif curves is not None:
+        curves = structured(on_grid(curves))
+    where = jnp.where if is_traced(report) else np.where
+    report = report._replace(cause=where(report.cause == Cause.RUNNING.value, np.int32(ending), report.cause), end=None)
+    report, fixed = on_grid((report, layout.fixed and grid.by_lane(layout.fixed, np.arange(grid.size))))
+    params = layout.tree(report.params, fixed)
+    return {
+        "params": params if grid.is_sweep else on_device(params),
+        "loss": report.loss,
+        "grad_norm": report.grad_norm,
+        "aux": job.aux.fill(report.aux),
+        "steps": report.steps,
+        "cause": report.cause,
+        "evidence": report.evidence,
+        "curves": curves,
+    }

@@ -1,0 +1,213 @@
+"""The entry points."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Literal, ParamSpec, TypeVar
+
+import jax
+import optax
+from chex import ArrayTree
+
+from gdjax._api.options import DEFAULT_RULE, Options
+from gdjax._api.prepare import prepare
+from gdjax._api.solve import solve
+from gdjax._descent.history import Record
+from gdjax._descent.rules import Rule
+from gdjax._engine.prune import Halving
+from gdjax._inputs.axes import Over
+from gdjax._results import files, storage
+from gdjax._results.result import Result, on_device
+from gdjax._results.runs import Sweep
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Rates = optax.ScalarOrSchedule | Sequence[object] | dict[str, object] | ArrayTree
+Optimizer = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+
+
+def _lists_keywords(entry: Callable[P, T]) -> Callable[P, T]:
+    """Make the error for a misspelt argument name the right ones."""
+    signature = inspect.signature(entry)
+
+    @functools.wraps(entry)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            keywords = ", ".join(list(signature.parameters)[2:])
+            raise TypeError(f"{entry.__name__}: {error}. It takes fun, x0 and the keywords {keywords}.") from None
+        return entry(*args, **kwargs)
+
+    return checked
+
+
+@_lists_keywords
+def minimize(
+    fun: Callable[..., object],
+    x0: object,
+    *,
+    args: object = (),
+    learning_rate: Rates | None = None,
+    optimizer: Optimizer | None = None,
+    hyperparams: dict[str, object] | None = None,
+    stop: Rule | None = DEFAULT_RULE,
+    max_steps: int | float | jax.Array = 10_000,
+    has_aux: bool = False,
+    grad: Callable[..., object] | None = None,
+    project: Callable[..., object] | None = None,
+    record: bool | Record | None = False,
+    keep_best: bool = False,
+    progress: bool | None = None,
+    callback: Callable[[Result], object] | None = None,
+    time_limit: float | None = None,
+    resume: Result | None = None,
+    differentiate: Literal["implicit", "unrolled"] | None = None,
+) -> Result:
+    """Descend from `x0` on `fun(params, *args)` until `stop` fires or `max_steps` are taken.
+
+    With a `learning_rate`, the step is that of `optax.sgd`: `params -= learning_rate * gradient`. With an
+    `optimizer` it is that optimizer's, and with neither gdjax picks its own steps.
+
+    >>> import gdjax
+    >>> result = gdjax.minimize(lambda x: (x - 3) ** 2, 0, learning_rate=0.5)
+    >>> result.status.name, float(result.params)
+    ('CONVERGED', 3.0)
+
+    Args:
+        fun: `fun(params, *args)`, which returns a real scalar and is written with `jax.numpy`.
+        x0: The start: a number, a list of numbers, an array, or a pytree such as a model.
+        args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `gdjax.minibatches` or `gdjax.keys`.
+        learning_rate: A number, an optax schedule, or a pytree with one for each part of `x0`.
+        optimizer: An optax transformation, such as `optax.adam(1e-3)`, or a factory, such as `optax.adam`.
+        hyperparams: The keywords that a factory gets besides `learning_rate`.
+        stop: A rule from `gdjax.stop`, or None to take all the steps.
+        max_steps: The most updates that a run may take. With `resume`, it is the total.
+        has_aux: Whether `fun` returns `(loss, aux)`. The result's `aux` is that of the returned point.
+        grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
+        project: `project(params)`, which returns the nearest allowed point. It follows the start and every step.
+        record: True, or a `gdjax.Record`, to keep curves in the result's `history`.
+        keep_best: Whether to return the point with the lowest loss, and not the last.
+        progress: Whether to show a bar. By default one appears in a terminal or a notebook after 2 seconds.
+        callback: `callback(snapshot)` gets the result so far, a few times a second. Returning true stops the call.
+        time_limit: The seconds after which the call stops, compilation included.
+        resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on.
+        differentiate: How JAX is to differentiate the call: "implicit" at the solution, "unrolled" through the steps.
+
+    Returns:
+        A `Result`. How the run ended is its `status` and `message`, and never an exception.
+    """
+    options = Options(**locals())
+    return solve(Result, prepare(options, is_sweep=False), options)
+
+
+@_lists_keywords
+def maximize(
+    fun: Callable[..., object],
+    x0: object,
+    *,
+    args: object = (),
+    learning_rate: Rates | None = None,
+    optimizer: Optimizer | None = None,
+    hyperparams: dict[str, object] | None = None,
+    stop: Rule | None = DEFAULT_RULE,
+    max_steps: int | float | jax.Array = 10_000,
+    has_aux: bool = False,
+    grad: Callable[..., object] | None = None,
+    project: Callable[..., object] | None = None,
+    record: bool | Record | None = False,
+    keep_best: bool = False,
+    progress: bool | None = None,
+    callback: Callable[[Result], object] | None = None,
+    time_limit: float | None = None,
+    resume: Result | None = None,
+    differentiate: Literal["implicit", "unrolled"] | None = None,
+) -> Result:
+    """Climb from `x0` on `fun(params, *args)`. The arguments are those of `minimize`, which describes each.
+
+    Returns:
+        A `Result`, whose `loss` is the value of `fun` as it is written.
+    """
+    options = Options(**locals(), maximize=True)
+    return solve(Result, prepare(options, is_sweep=False), options)
+
+
+@_lists_keywords
+def sweep(
+    fun: Callable[..., object],
+    x0: object,
+    *,
+    args: object = (),
+    learning_rate: Rates | Over | None = None,
+    optimizer: Optimizer | Over | None = None,
+    hyperparams: dict[str, object] | None = None,
+    stop: Rule | None = DEFAULT_RULE,
+    max_steps: int | float | jax.Array = 10_000,
+    has_aux: bool = False,
+    grad: Callable[..., object] | None = None,
+    project: Callable[..., object] | None = None,
+    record: bool | Record | None = False,
+    keep_best: bool = False,
+    progress: bool | None = None,
+    callback: Callable[[Sweep], object] | None = None,
+    time_limit: float | None = None,
+    resume: Sweep | None = None,
+    maximize: bool = False,
+    prune: Halving | None = None,
+    devices: Sequence[jax.Device] | None = None,
+) -> Sweep:
+    """Run `minimize` at every point of the grid that the `gdjax.over` arguments span.
+
+    >>> import gdjax
+    >>> runs = gdjax.sweep(lambda x: x**2, 1, learning_rate=gdjax.over([0.25, 0.5, 2]))
+    >>> runs.converged.tolist(), float(runs.best(by="steps").setting["learning_rate"])
+    ([True, True, False], 0.5)
+
+    Args:
+        fun: `fun(params, *args)`, which returns a real scalar and is written with `jax.numpy`.
+        x0: The start: a number, a list of numbers, an array, or a pytree such as a model. It may be or hold an `over`.
+        args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `over`, `gdjax.minibatches` and
+            `gdjax.keys`.
+        learning_rate: The rates to try, as a list, an array or an `over`. It may also be one number, an optax
+            schedule, or a pytree with one of these for each part of `x0`. With no rate and no optimizer, gdjax picks
+            its own steps.
+        optimizer: An optax transformation, a factory such as `optax.adam`, or an `over` of a dict of them by label.
+        hyperparams: The keywords that a factory gets besides `learning_rate`. Each may be an `over`.
+        stop: A rule from `gdjax.stop`, whose thresholds may be `over`s, or None to take all the steps.
+        max_steps: The most updates that a run may take. With `resume`, it is the total.
+        has_aux: Whether `fun` returns `(loss, aux)`. The result's `aux` is that of the returned point.
+        grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
+        project: `project(params)`, which returns the nearest allowed point. It follows the start and every step.
+        record: True, or a `gdjax.Record`, to keep curves in the result's `history`.
+        keep_best: Whether to return the point with the lowest loss, and not the last.
+        progress: Whether to show a bar. By default one appears in a terminal or a notebook after 2 seconds.
+        callback: `callback(snapshot)` gets the result so far, a few times a second. Returning true stops the call.
+        time_limit: The seconds after which the call stops, compilation included.
+        resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on.
+        maximize: Whether to climb.
+        prune: A `gdjax.Halving`, to end the poorer runs early.
+        devices: The devices to use. By default these are all the accelerators, or else all the CPU's cores.
+
+    Returns:
+        A `Sweep`, which has the fields of a `Result` with the grid's shape in front.
+    """
+    options = Options(**locals())
+    job = prepare(options, is_sweep=True)
+    if not job.grid.shape:
+        raise ValueError("sweep has no axis: wrap the values to try in gdjax.over(...), or call gdjax.minimize.")
+    return solve(Sweep, job, options)
+
+
+def load(path: str | os.PathLike[str], like: object = None) -> Result | Sweep:
+    """Read a `Result` or a `Sweep` that `save` wrote, in this release or an earlier one.
+
+    Args:
+        path: The file.
+        like: A model with the structure of the saved parameters. Without it, parameters of a class of their own
+            come back as a dict of arrays by path.
+    """
+    fields = files.load(path)
+    if like is not None:
+        fields["params"] = storage.shaped_like(like, fields["params"], len(Result.of(fields).shape))
+    return Sweep.of(fields) if "axes" in fields else Result.of(fields | {"params": on_device(fields["params"])})

@@ -1,0 +1,75 @@
+"""The arguments of an entry point, as one value. `minimize` and `sweep` document them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import numpy as np
+
+from gdjax._descent.criteria import GradNorm
+from gdjax._descent.history import Record
+from gdjax._descent.rules import Rule
+from gdjax._engine.prune import Halving
+from gdjax._inputs import checks
+from gdjax._results.result import Outcome
+from gdjax._tracing.trees import is_traced
+
+DEFAULT_RULE = GradNorm(checks.real("tol", 1e-5), None, ord=2, is_default=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    fun: Callable[..., object]
+    x0: object
+    args: object
+    learning_rate: object
+    optimizer: object
+    hyperparams: dict[str, object] | None
+    stop: Rule | None
+    max_steps: int | float | jax.Array
+    has_aux: bool
+    grad: Callable[..., object] | None
+    project: Callable[..., object] | None
+    record: bool | Record | None
+    keep_best: bool
+    progress: bool | None
+    callback: Callable[..., object] | None
+    time_limit: float | None
+    resume: Outcome | None
+    differentiate: Literal["implicit", "unrolled"] | None = None
+    maximize: bool = False
+    prune: Halving | None = None
+    devices: Sequence[jax.Device] | None = None
+
+    def __post_init__(self) -> None:
+        """Refuse arguments of the wrong kind."""
+        if not callable(self.fun):
+            raise TypeError(f"fun must be a function, fun(params, *args), not {type(self.fun).__name__}.")
+        checks.function("grad", self.grad, "grad(params, *args)")
+        checks.function("project", self.project, "project(params)")
+        checks.function("callback", self.callback, "callback(snapshot)")
+        if not isinstance(self.stop, Rule | None):
+            raise TypeError(f"stop must be a rule, such as gdjax.stop.grad_norm(1e-5), or None; not {self.stop!r}.")
+        if not isinstance(self.record, bool | Record | None):
+            raise TypeError(f"record must be True or a gdjax.Record(every=...), not {self.record!r}.")
+        if not isinstance(self.hyperparams, dict | None):
+            raise TypeError("hyperparams must be a dict of keywords for the optimizer, such as {'momentum': 0.9}.")
+        if not isinstance(self.prune, Halving | None):
+            raise TypeError(f"prune must be a gdjax.Halving(...) or None, not {self.prune!r}.")
+        for name in ("has_aux", "keep_best", "maximize", "progress"):
+            if not isinstance(getattr(self, name), int | np.bool_ | None):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.resume is not None and getattr(self.resume, "checkpoint", None) is None:
+            raise TypeError(
+                "resume must be a whole Result or Sweep from an earlier call, or from gdjax.load(path). "
+                "A part of a sweep, or a result from under jax.jit, cannot be resumed."
+            )
+        if self.time_limit is not None:
+            checks.real("time_limit", self.time_limit, finite=False)
+
+    def checked_max_steps(self) -> int:
+        """The budget may be traced, unless it sizes a history or an unrolled loop."""
+        if is_traced(self.max_steps) and not self.record and self.differentiate != "unrolled":
+            return self.max_steps  # type: ignore[return-value]
+        return checks.count("max_steps", self.max_steps)

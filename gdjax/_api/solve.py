@@ -1,0 +1,88 @@
+"""Running a job to its result: on the host's scheduler, or inside the caller's JAX transformation."""
+
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from gdjax._api import differentiate
+from gdjax._api.assemble import fields_of_job, fields_of_report
+from gdjax._api.options import Options
+from gdjax._descent.status import Cause
+from gdjax._engine import call_record, checkpoint, traced
+from gdjax._engine.call_record import CallRecord
+from gdjax._engine.job import Job
+from gdjax._engine.machine import Machine
+from gdjax._engine.monitor import Monitor
+from gdjax._engine.scheduler import Scheduler
+from gdjax._results.result import Interrupted, Outcome
+
+R = TypeVar("R", bound=Outcome)
+
+_CHEAP_SECONDS = 0.1  # After a snapshot that took longer to fetch, the callback waits four times as long.
+
+
+def solve(kind: type[R], job: Job, options: Options) -> R:
+    differentiate.check(job, options.differentiate)
+    if not traced.is_tracing():
+        return _on_host(kind, job, options)
+    for name in ("progress", "callback", "time_limit", "resume", "prune", "devices"):
+        if getattr(options, name) is not None and getattr(options, name) is not False:
+            raise TypeError(f"{name} needs the host, so it cannot be used under jax.jit, jax.vmap or jax.grad.")
+    fields = fields_of_report(job, *differentiate.solve(job, options.differentiate), Cause.BUDGET)
+    return kind.of(fields_of_job(job) | fields | {"checkpoint": None})
+
+
+def _on_host(kind: type[R], job: Job, options: Options) -> R:
+    machine, monitor = (
+        Machine(options.devices, job.grid.is_sweep),
+        Monitor(job.max_steps, options.progress, options.time_limit),
+    )
+    with monitor, Scheduler(job, machine, monitor) as scheduler:
+        record = call_record.describe(job)
+        scheduler.begin()
+        if options.resume is not None:
+            checkpoint.restore(scheduler, record, options.resume)
+        if options.callback is not None:
+            monitor.callback = _Snapshots(kind, scheduler, record, options.callback).offer
+        ending = scheduler.descend(options.prune)
+        fields = fields_of_job(job) | fields_of_report(job, *scheduler.report(), ending)
+        saved = checkpoint.capture(scheduler, record)
+    result = kind.of(fields, lambda _: {"checkpoint": saved()})
+    if monitor.was_interrupted or ending == Cause.INTERRUPT:
+        raise Interrupted(result)
+    return result
+
+
+class _Snapshots:
+    """Hands the callback the result so far, which leaves the device only as far as it is read."""
+
+    def __init__(
+        self, kind: type[Outcome], scheduler: Scheduler, record: CallRecord, callback: Callable[..., object]
+    ) -> None:
+        self._kind, self._scheduler, self._record, self._callback = kind, scheduler, record, callback
+        self._next_time = 0.0
+
+    def offer(self, is_last: bool) -> object:
+        is_shared = self._scheduler.machine.processes > 1
+        if time.monotonic() < self._next_time and not (is_last or is_shared):
+            return False
+        snapshot = self._kind.of(fields_of_job(self._scheduler.job), self._fetch)
+        if is_shared:  # Fetching takes every process, whichever of them reads.
+            snapshot.__getstate__()
+        reference = weakref.ref(snapshot)
+        try:
+            return self._callback(snapshot)
+        finally:
+            del snapshot
+            if (kept := reference()) is not None:  # The next chunk will overwrite the state that it refers to.
+                kept.__getstate__()
+
+    def _fetch(self, name: str) -> Mapping[str, object]:
+        if name == "checkpoint":
+            return {name: checkpoint.capture(self._scheduler, self._record)()}
+        started = time.monotonic()
+        fields = fields_of_report(self._scheduler.job, *self._scheduler.report(), Cause.RUNNING)
+        if (seconds := time.monotonic() - started) > _CHEAP_SECONDS:
+            self._next_time = time.monotonic() + 4 * seconds
+        return fields

@@ -1,0 +1,1 @@
+"""One run: the kernel and its parts. Nothing here knows of lanes, threads or the host."""

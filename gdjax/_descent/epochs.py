@@ -1,0 +1,88 @@
+"""Descent on minibatches. A step sees one batch, and rules see the whole data at the end of an epoch.
+
+No rule reads a batch's gradient. So a step draws and uses its own, and the state carries none.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._descent.kernel import State
+from gdjax._descent.objective import Evaluation
+from gdjax._descent.problem import Problem
+from gdjax._descent.run import Epochs, Iterate, Run
+from gdjax._descent.status import Cause
+from gdjax._tracing.norms import norm
+from gdjax._tracing.trees import Leaves, select
+
+_SETTLED = 1e-3  # An epoch that covers this share of the fastest epoch's distance is a sign of convergence.
+_FEWEST_STEPS = 32  # Where no rule needs them, shorter epochs are taken several at a time.
+
+
+def judges_every_epoch(problem: Problem) -> bool:
+    return problem.keep_best or (problem.rule is not None and not problem.is_lazy)
+
+
+def period(problem: Problem) -> int:
+    """The steps between two calls of `end_epoch`."""
+    epoch = problem.objective.epoch
+    return epoch if judges_every_epoch(problem) else -(-_FEWEST_STEPS // epoch) * epoch
+
+
+def start(run: Run) -> Run:
+    point = run.state.point
+    epochs = Epochs(Iterate.of(point), jnp.zeros_like(run.initial_grad_norm), jnp.int32(0))
+    return run._replace(state=run.state._replace(point=point._replace(grad=[], aux=[])), epochs=epochs)
+
+
+def step(problem: Problem, run: Run) -> Run:
+    """The kernel's step with the evaluation first. The state's loss is that of the last batch."""
+    point = problem.objective.evaluate(run.state.point.params, run.step)
+    updates, opt_state = problem.optimizer.update(problem.objective, point, run.state.opt_state)
+    # Reading every gradient would cost a tenth of a network's step. One that is not finite shows in the next loss.
+    is_finite = jnp.isfinite(point.loss)
+    params = problem.apply_updates(point.params, updates)
+    moved = Evaluation(point.step + is_finite.astype(jnp.int32), params, point.loss, [], [])
+    return run._replace(
+        state=State(moved, opt_state, run.state.stop_state, run.state.cause),
+        previous=select(is_finite, point.params, run.previous),
+        initial_loss=jnp.where(point.step == 0, point.loss, run.initial_loss),
+    ).ended_if(~is_finite, Cause.NON_FINITE)
+
+
+def end_epoch(problem: Problem, run: Run, whole: Evaluation) -> Run:
+    """Judge the run. `whole` is its point on the whole data if `judges_every_epoch`, and otherwise is not read."""
+    assert run.epochs is not None
+    epochs, point = run.epochs, run.state.point
+    if judges_every_epoch(problem):
+        is_finite = whole.is_finite
+        run = judge(problem, run.having_seen(whole, is_finite), whole)
+    else:
+        speed = norm(_velocity(run), ord=1)
+        is_finite = jnp.isfinite(speed)
+        if problem.is_lazy:
+            epochs = epochs._replace(top_speed=jnp.maximum(speed, epochs.top_speed))
+            has_settled = (speed <= _SETTLED * epochs.top_speed) & (point.step >= epochs.next_check)
+            run = run._replace(epochs=epochs).ended_if(has_settled, Cause.PENDING)
+    run = run.ended_if(~is_finite, Cause.NON_FINITE)
+    # A row of the history vouches for its point on the whole data, so it makes the better fallback.
+    return run if problem.recorder and not judges_every_epoch(problem) else remember(run, is_finite)
+
+
+def remember(run: Run, is_finite: Array) -> Run:
+    """Make the current point the fallback, if it is finite."""
+    assert run.epochs is not None
+    fallback = select(is_finite, Iterate.of(run.state.point), run.epochs.fallback)
+    return run._replace(epochs=run.epochs._replace(fallback=fallback))
+
+
+def judge(problem: Problem, run: Run, whole: Evaluation) -> Run:
+    stop_state, cause = problem.update_rule(run.state.stop_state, whole, _velocity(run))
+    return run._replace(state=run.state._replace(stop_state=stop_state, cause=cause))
+
+
+def _velocity(run: Run) -> Leaves:
+    """The mean step since the fallback."""
+    assert run.epochs is not None
+    earlier, point = run.epochs.fallback, run.state.point
+    steps = jnp.maximum(point.step - earlier.step, 1)
+    return [(x - old) / steps.astype(x.dtype) for x, old in zip(point.params, earlier.params, strict=True)]

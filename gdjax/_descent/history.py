@@ -1,0 +1,90 @@
+"""Curves: what to record, and the record itself."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from chex import Array, ArrayTree
+
+from gdjax._inputs import checks
+from gdjax._tracing.program import Program
+from gdjax._tracing.trees import Leaves, node, static
+
+
+@dataclass(frozen=True)
+class Record:
+    """What to keep in `result.history`, besides the step, the loss and the gradient's norm.
+
+    Args:
+        every: The steps between two rows. The start and the end always get one.
+        params: Whether to keep the parameters.
+        metrics: A function `metrics(params)`, whose values are kept. They may be any pytree of arrays.
+    """
+
+    every: int = 1
+    params: bool = False
+    metrics: Callable[..., ArrayTree] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "every", checks.count("every", self.every, minimum=1))
+        checks.function("metrics", self.metrics, "metrics(params)")
+
+
+@node
+class Recorder:
+    """A `Record` whose metrics have been traced."""
+
+    metrics: Program[Leaves] | None
+    every: int = static()
+    params: bool = static()
+
+
+class History(NamedTuple):
+    """One row for each recorded step. Rows of padding hold NaN, and -1 where the type has none."""
+
+    step: Array
+    loss: Array
+    grad_norm: Array
+    params: ArrayTree | None = None
+    metrics: ArrayTree | None = None
+
+
+def padding(dtype: np.dtype) -> np.ndarray:
+    return np.array(-1).astype(dtype) if dtype.kind in "iub" else np.array(np.nan, dtype)
+
+
+@node
+class Log:
+    """The rows of many lanes in the order that they came, so that memory follows the steps taken."""
+
+    lanes: np.ndarray  # The lane of each row.
+    rows: History
+    ends: History  # Each lane's last point, which replaces any row from that step on.
+
+    def history(self, lanes: np.ndarray) -> History:
+        """The curves of `lanes`, an array of any shape, padded to the longest."""
+        rows, offsets = self._by_lane
+        first, lengths = offsets[lanes], offsets[lanes + 1] - offsets[lanes]
+        along = np.arange(lengths.max(initial=0))
+        is_padding = along >= lengths[..., None]
+        index = np.where(is_padding, 0, first[..., None] + along)
+
+        def column(values: np.ndarray) -> np.ndarray:
+            values = values[index]
+            values[is_padding] = padding(values.dtype)
+            return values
+
+        return jax.tree.map(column, rows)
+
+    @functools.cached_property
+    def _by_lane(self) -> tuple[History, np.ndarray]:
+        """The rows sorted by lane, and where each lane's begin."""
+        lanes, rows, ends = jax.device_get((self.lanes, self.rows, self.ends))
+        kept = rows.step < ends.step[lanes]
+        lanes = np.concatenate([lanes[kept], np.arange(len(ends.step))])
+        order = np.argsort(lanes, kind="stable")
+        rows = jax.tree.map(lambda column, end: np.concatenate([column[kept], end])[order], rows, ends)
+        return rows, np.concatenate([[0], np.cumsum(np.bincount(lanes))])

@@ -1,0 +1,120 @@
+"""The user's function with its data, its gradient and its constraint, as the kernel sees it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdjax._descent.loss import Loss, WholeData
+from gdjax._inputs.data import Keys, Minibatches, Stream
+from gdjax._tracing.norms import all_finite, norm, total
+from gdjax._tracing.program import Program
+from gdjax._tracing.trees import Leaves, node, static
+
+STEP = jax.ShapeDtypeStruct((), np.int32)
+
+
+class Evaluation(NamedTuple):
+    """Parameters with their loss and gradient, signed so that lower is better."""
+
+    step: Array
+    params: Leaves
+    loss: Array
+    grad: Leaves
+    aux: Leaves
+
+    @property
+    def is_finite(self) -> Array:
+        return all_finite((self.params, self.loss, self.grad))
+
+
+@node
+class Objective:
+    loss: Loss
+    streams: list[Stream]
+    whole_data: WholeData | None  # Present with minibatches.
+    projection: Program[Leaves] | None
+    sign: int = static()  # -1 under maximize.
+
+    @property
+    def epoch(self) -> int:
+        """The steps in one pass over the data."""
+        return max((stream.epoch for stream in self.streams if isinstance(stream, Minibatches)), default=1)
+
+    @property
+    def has_keys(self) -> bool:
+        return any(isinstance(stream, Keys) for stream in self.streams)
+
+    def evaluate(self, params: Leaves, step: Array) -> Evaluation:
+        """Evaluate on the batch and the key of `step`."""
+        (loss, aux), grad = self.loss(params, [stream.at(step) for stream in self.streams])
+        return Evaluation(step, params, loss, grad, aux)
+
+    def evaluate_whole(self, params: Leaves, step: Array) -> Evaluation:
+        """Evaluate on the whole data."""
+        if self.whole_data is None:
+            return self.evaluate(params, step)
+        (loss, aux), grad = self.whole_data(params, self.streams, step)
+        return Evaluation(step, params, loss, grad, aux)
+
+    def blank(self, params: Leaves, step: Array) -> Evaluation:
+        """What `evaluate_whole` returns, with zeros for all that would cost a pass over the data."""
+        loss, aux = (self.whole_data or self.loss).outputs
+        return Evaluation(step, params, *jax.tree.map(jnp.zeros_like, (loss, params, aux)))
+
+    def value_fn(self, step: Array) -> Callable[[Leaves], Array]:
+        """The loss alone, for line searches. Its derivative is this objective's, also under `grad=`."""
+        return lambda params: _value(params, self, step)
+
+    def project(self, params: Leaves) -> Leaves:
+        return params if self.projection is None else self.projection(params)
+
+    def free_gradient(self, point: Evaluation) -> Leaves:
+        """The part of the gradient that the constraint lets act: `(x - project(x - t * grad)) / t`."""
+        if self.projection is None:
+            return point.grad
+
+        def at(t: Array) -> Leaves:
+            tried = probe(point.params, point.grad, t)
+            # Where the projection does nothing, the difference would round a small gradient away.
+            parts = zip(point.params, point.grad, tried, self.project(tried), strict=True)
+            return [jnp.where(kept == free, g, (x - kept).conj() / t.astype(x.dtype)) for x, g, free, kept in parts]
+
+        # Large parameters round a short step's direction away, and a long step sees a narrow set as a point.
+        short, size = probe_rate(point), norm(point.grad)
+        resolved = float(jnp.finfo(size.dtype).eps) ** 0.5 * norm(point.params) / jnp.where(size > 0, size, 1)
+        long = jax.lax.stop_gradient(jnp.maximum(short, resolved))
+        return [jnp.where(jnp.abs(b) > jnp.abs(a), b, a) for a, b in zip(at(short), at(long), strict=True)]
+
+
+@jax.custom_jvp
+def _value(params: Leaves, objective: Objective, step: Array) -> Array:
+    return objective.evaluate(params, step).loss
+
+
+@_value.defjvp
+def _value_jvp(primals: tuple[Leaves, Objective, Array], tangents: tuple[Leaves, ...]) -> tuple[Array, Array]:
+    params, objective, step = primals
+    point = objective.evaluate(params, step)
+    terms = ((g * t).real.astype(point.loss.dtype) for g, t in zip(point.grad, tangents[0], strict=True))
+    return point.loss, total(terms)
+
+
+def probe(params: Leaves, grad: Leaves, rate: Array) -> Leaves:
+    """One plain step, before any projection. It is never lost in rounding, so a bound in its way always shows."""
+
+    def moved(x: Array, g: Array) -> Array:
+        step = rate.astype(x.dtype) * g.conj()
+        least = float(jnp.finfo(x.dtype).eps) * jnp.abs(x).astype(x.dtype) * jnp.sign(step)
+        return x - (step + jax.lax.stop_gradient(jnp.where(x - step == x, least, 0)))
+
+    return list(map(moved, params, grad))
+
+
+def probe_rate(point: Evaluation) -> Array:
+    """A rate of 1, so that the learning rate plays no part. It is less where that would leap across the set."""
+    reach = jnp.maximum(norm(point.params) / 2, 1e-3)
+    return jax.lax.stop_gradient(jnp.minimum(reach / norm(point.grad), 1))

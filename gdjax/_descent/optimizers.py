@@ -1,0 +1,82 @@
+"""The ways to take a step, behind one protocol: plain descent, an optax optimizer, and gdjax's own choice."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+from jax import Array
+
+from gdjax._descent.objective import Evaluation, Objective
+from gdjax._descent.quasinewton import self_tuning
+from gdjax._tracing.program import Program
+from gdjax._tracing.trees import Leaves, node, static
+
+
+class Traits(NamedTuple):
+    """What the rest of gdjax needs to know about an optimizer."""
+
+    may_pause: bool = False  # Steps of zero, or tiny ones, may be followed by real ones.
+    reads_step: bool = False  # The step depends on the step number, so a state that repeats is no cycle.
+    searches: bool = False  # It evaluates the objective in a line search.
+    counters: tuple[int, ...] = ()  # The places in its state that depend on nothing but the step number.
+
+
+class Optimizer(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+    def init(self, objective: Objective, params: Leaves) -> Leaves: ...
+
+    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+        """What to add to the parameters, and the new state."""
+
+
+@node
+class Descent:
+    """`x - rate * gradient`. Leaf `i` of the parameters has `rates[owners[i]]`, a number or a schedule."""
+
+    rates: list[Array | Program[Array]]
+    owners: tuple[int, ...] = static()
+
+    @property
+    def traits(self) -> Traits:
+        has_schedule = any(isinstance(rate, Program) for rate in self.rates)
+        return Traits(may_pause=has_schedule, reads_step=has_schedule)
+
+    def init(self, objective: Objective, params: Leaves) -> Leaves:
+        return []
+
+    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+        rates = [-(rate(point.step) if isinstance(rate, Program) else rate) for rate in self.rates]
+        return [rates[i].astype(g.dtype) * g.conj() for i, g in zip(self.owners, point.grad, strict=True)], state
+
+
+@node
+class SelfTuning:
+    """The step when no rate is given."""
+
+    traits = Traits(searches=True)
+
+    def init(self, objective: Objective, params: Leaves) -> Leaves:
+        return jax.tree.leaves(self_tuning().init(params))
+
+    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+        rule = self_tuning(objective.projection)
+        tree = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(rule.init, point.params)), state)
+        downhill, value_fn = [g.conj() for g in point.grad], objective.value_fn(point.step)
+        updates, tree = rule.update(downhill, tree, point.params, value=point.loss, value_fn=value_fn)
+        return jax.tree.leaves(updates), jax.tree.leaves(tree)
+
+
+@node
+class Optax:
+    """An optax transformation, as two programs."""
+
+    init_program: Program[Leaves]
+    update_program: Program[tuple[Leaves, Leaves]]
+    traits: Traits = static()
+
+    def init(self, objective: Objective, params: Leaves) -> Leaves:
+        return self.init_program(params)
+
+    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+        return self.update_program(state, objective, point._replace(aux=[]))

@@ -1,0 +1,65 @@
+"""Everything about a run that stays the same from step to step."""
+
+import jax
+import jax.numpy as jnp
+from chex import ArrayTree
+from jax import Array, lax
+
+from gdjax._descent import rules
+from gdjax._descent.history import Recorder
+from gdjax._descent.objective import Evaluation, Objective
+from gdjax._descent.optimizers import Optimizer
+from gdjax._descent.rules import Point, Rule
+from gdjax._descent.status import Cause
+from gdjax._tracing.norms import norm
+from gdjax._tracing.trees import Leaves, node, static
+
+
+@node
+class Problem:
+    objective: Objective
+    optimizer: Optimizer
+    rule: Rule | None
+    recorder: Recorder | None
+    keep_best: bool = static()
+
+    @property
+    def has_minibatches(self) -> bool:
+        return self.objective.whole_data is not None
+
+    @property
+    def can_cycle(self) -> bool:
+        """Whether a state that repeats proves a stall, which it does only if nothing depends on the step number."""
+        reads_step = self.objective.streams or self.optimizer.traits.reads_step or rules.reads_step(self.rule)
+        return self.rule is not None and not reads_step
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the rule is judged only when there is a sign of convergence."""
+        return self.has_minibatches and self.rule is not None and self.rule.is_lazy
+
+    def apply_updates(self, params: Leaves, updates: Leaves) -> Leaves:
+        return self.objective.project([x + update for x, update in zip(params, updates, strict=True)])
+
+    def view(self, point: Evaluation, updates: Leaves | None = None) -> Point:
+        """`point` as rules see it, after a step by `updates`."""
+        sign = self.objective.sign
+        loss, grad = jax.tree.map(lambda x: x if sign > 0 else -x, (point.loss, self.objective.free_gradient(point)))
+        update_norm = None
+        if self.optimizer.traits.may_pause:
+            update_norm = norm(updates or [jnp.zeros((), x.dtype) for x in point.params])
+        return lax.stop_gradient(Point(point.step, point.params, loss, grad, point.aux, update_norm, sign))
+
+    def start_rule(self, point: Evaluation) -> tuple[ArrayTree, Array]:
+        """The rule's first state, and its verdict on the start."""
+        view = self.view(point)
+        stop_state = () if self.rule is None else self.rule.init(view)
+        return stop_state, self.verdict(stop_state, view)
+
+    def update_rule(self, stop_state: ArrayTree, point: Evaluation, updates: Leaves) -> tuple[ArrayTree, Array]:
+        view = self.view(point, updates)
+        stop_state = () if self.rule is None else self.rule.update(stop_state, view)
+        return stop_state, self.verdict(stop_state, view)
+
+    def verdict(self, stop_state: ArrayTree, view: Point) -> Array:
+        return jnp.int32(Cause.RUNNING) if self.rule is None else self.rule.check(stop_state, view).verdict

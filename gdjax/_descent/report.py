@@ -1,0 +1,125 @@
+"""Reading a run: rows for the history, and the report that a result is made from."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdjax._descent import rules
+from gdjax._descent.history import History
+from gdjax._descent.objective import Evaluation
+from gdjax._descent.problem import Problem
+from gdjax._descent.run import Run
+from gdjax._descent.status import Cause
+from gdjax._tracing.norms import norm
+from gdjax._tracing.trees import Leaves, select, zeros_like
+
+_TIE = 64  # Losses within this many roundings count as equal.
+
+
+class Report(NamedTuple):
+    params: Leaves
+    loss: Array
+    grad_norm: Array
+    aux: Leaves
+    steps: Array
+    cause: Array
+    evidence: dict[str, Array]  # The numbers that the message needs. Their keys are part of the file format.
+    end: History | None  # The last row of the history.
+
+
+def row(problem: Problem, point: Evaluation, is_wanted: Array | None = None) -> History | None:
+    """A row of the history, for a point on the whole data. The metrics are computed only if the row `is_wanted`."""
+    if (recorder := problem.recorder) is None:
+        return None
+    view, metrics = problem.view(point), None
+    if (measure := recorder.metrics) is not None and is_wanted is not None:
+        metrics = lax.cond(is_wanted, lambda: measure(point.params), lambda: zeros_like(measure.outputs))
+    elif measure is not None:
+        metrics = measure(point.params)
+    return History(point.step, view.loss, norm(view.grad), point.params if recorder.params else None, metrics)
+
+
+def report(problem: Problem, run: Run, x0: Leaves, differentiable: bool = False) -> Report:
+    """With `differentiable`, reverse mode works on minibatches too, for the price of one more pass."""
+    if problem.has_minibatches:
+        last, run = _last_finite_on_whole_data(problem, run, x0, differentiable)
+    else:
+        last = _last_finite(problem, run)
+    answer, cause = (last, run.state.cause) if run.best is None else _best(problem, run, last)
+    view, loss = problem.view(answer), problem.objective.sign * answer.loss
+    evidence = _evidence(problem, run, last)
+    return Report(answer.params, loss, norm(view.grad), answer.aux, last.step, cause, evidence, row(problem, last))
+
+
+def _last_finite(problem: Problem, run: Run) -> Evaluation:
+    has_diverged = run.state.cause == Cause.NON_FINITE.value
+    return select(has_diverged, problem.objective.evaluate(run.previous, run.step - 1), run.state.point)
+
+
+def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, differentiable: bool) -> tuple[Evaluation, Run]:
+    """Batches can stay finite where the whole data is not, so try ever earlier points until one is.
+
+    The start comes last. It is also evaluated if the run seems to have got worse, since one batch may have been lucky.
+    """
+    assert run.epochs is not None
+    objective, point, fallback = problem.objective, run.state.point, run.epochs.fallback
+    candidates = [
+        (point.params, point.step),
+        (run.previous, jnp.maximum(point.step - 1, 0)),
+        (fallback.params, fallback.step),
+        (objective.project(x0), jnp.int32(0)),
+    ]
+    start = len(candidates) - 1
+
+    def candidate(index: Array) -> tuple[Leaves, Array]:
+        return jax.tree.map(lambda *leaves: lax.select_n(index, *leaves), *candidates)
+
+    def attempt(carry: tuple[Array, Array, Evaluation, Array]) -> tuple[Array, Array, Evaluation, Array]:
+        index, found, last, initial_loss = carry
+        tried = lax.stop_gradient(objective.evaluate_whole(*lax.stop_gradient(candidate(index))))
+        is_wanted = found > start
+        found = jnp.where(is_wanted & tried.is_finite, index, found)
+        last, initial_loss = select(is_wanted, tried, last), jnp.where(tried.step == 0, tried.loss, initial_loss)
+        needs_start = (index < start) & (last.step > 0) & (last.loss > initial_loss)
+        return jnp.where(found > start, index + 1, jnp.where(needs_start, start, start + 1)), found, last, initial_loss
+
+    first = (run.state.cause == Cause.NON_FINITE.value).astype(jnp.int32)
+    carry = lax.stop_gradient((first, jnp.int32(start + 1), objective.blank(*candidates[0]), run.initial_loss))
+    _, found, last, initial_loss = lax.while_loop(lambda carry: carry[0] <= start, attempt, carry)
+    is_valid = run.state.cause != Cause.BAD_START.value
+    run = run._replace(initial_loss=initial_loss).ended_if(is_valid & (found > 0), Cause.NON_FINITE)
+    run = run.ended_if(is_valid & (found > start), Cause.BAD_GRADIENT)
+    run = run.ended_if(is_valid & ~jnp.isfinite(last.loss), Cause.BAD_LOSS)
+    return objective.evaluate_whole(*candidate(jnp.minimum(found, start))) if differentiable else last, run
+
+
+def _best(problem: Problem, run: Run, last: Evaluation) -> tuple[Evaluation, Array]:
+    """The point with the lowest loss. It is called converged only if the rule holds there too."""
+    assert run.best is not None
+    best, cause = problem.objective.evaluate_whole(run.best.params, run.best.step), run.state.cause
+    holds = problem.verdict(run.state.stop_state, problem.view(best)) == Cause.RULE_CONVERGED.value
+    loses_verdict = (cause == Cause.RULE_CONVERGED.value) & ~holds
+    margin = jnp.where(loses_verdict, _TIE * float(jnp.finfo(best.loss.dtype).eps) * jnp.abs(best.loss), 0)
+    is_better = (run.best.loss + margin < last.loss) & (best.step != last.step)
+    best = best._replace(loss=run.best.loss)  # A second evaluation may round differently.
+    return select(is_better, best, last), jnp.where(is_better & loses_verdict, Cause.KEPT_EARLIER.value, cause)
+
+
+def _evidence(problem: Problem, run: Run, last: Evaluation) -> dict[str, Array]:
+    view = problem.view(last)
+    evidence = {"start_loss": view.sign * run.initial_loss, "start_norm": run.initial_grad_norm, "last_loss": view.loss}
+    for index, (rule, stop_state) in enumerate(rules.parts(problem.rule, run.state.stop_state)):
+        check = rule.check(stop_state, view)
+        values = {"fired": check.fired, "measure": check.measure, "limit": check.limit}
+        evidence |= {f"{name}{index}": jnp.asarray(value) for name, value in values.items()}
+    # The length of the next step tells a cycle from a step that is lost in rounding.
+    evidence["stride"] = jnp.full_like(run.initial_grad_norm, jnp.nan)
+    if not (run.state.opt_state or problem.has_minibatches):
+        updates, _ = problem.optimizer.update(problem.objective, last, [])
+        if problem.objective.projection:
+            moved = problem.apply_updates(last.params, updates)
+            updates = [new - old for new, old in zip(moved, last.params, strict=True)]
+        evidence["stride"] = norm(updates)
+    return lax.stop_gradient(evidence)

@@ -1,0 +1,61 @@
+"""A run: the kernel's state, and what the guards around the kernel remember. A guard that is off holds None."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._descent.kernel import State
+from gdjax._descent.objective import Evaluation
+from gdjax._descent.status import Cause
+from gdjax._tracing.trees import Leaves, select
+
+
+class Iterate(NamedTuple):
+    """A point without its gradient."""
+
+    step: Array
+    params: Leaves
+    loss: Array
+
+    @classmethod
+    def of(cls, point: Evaluation) -> "Iterate":
+        return cls(point.step, point.params, point.loss)
+
+
+class Epochs(NamedTuple):
+    """What a run on minibatches remembers from one epoch to the next."""
+
+    fallback: Iterate  # The point to return if the last ones are not finite on the whole data.
+    top_speed: Array  # The largest distance per step that any epoch has covered.
+    next_check: Array  # The first step at which a lazy rule may be judged again.
+
+
+class Run(NamedTuple):
+    state: State
+    previous: Leaves  # The parameters one step earlier, which a run that diverges returns.
+    initial_loss: Array
+    initial_grad_norm: Array
+    best: Iterate | None = None
+    cycle_snapshot: Leaves | None = None
+    epochs: Epochs | None = None
+
+    @property
+    def step(self) -> Array:
+        return self.state.point.step
+
+    @property
+    def running(self) -> Array:
+        return self.state.cause == Cause.RUNNING.value
+
+    def with_cause(self, cause: Array) -> "Run":
+        return self._replace(state=self.state._replace(cause=cause))
+
+    def ended_if(self, condition: Array, cause: Cause) -> "Run":
+        return self.with_cause(jnp.where(condition, cause.value, self.state.cause))
+
+    def having_seen(self, point: Evaluation, is_finite: Array) -> "Run":
+        """The run with `point` as its best, if it keeps one and `point` is no worse."""
+        if self.best is None:
+            return self
+        return self._replace(best=select(is_finite & (point.loss <= self.best.loss), Iterate.of(point), self.best))

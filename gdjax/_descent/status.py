@@ -1,0 +1,52 @@
+"""How a run ended. The numbers are part of the file format."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Status(IntEnum):
+    """The verdict on a run. Where several rules fire at once, the highest number stands."""
+
+    RUNNING = 0
+    STALLED = 1
+    STOPPED = 2
+    CONVERGED = 3
+    DIVERGED = 4
+    MAX_STEPS = 5
+    INVALID_START = 6
+
+
+class Cause(IntEnum):
+    """The reason behind a status. A rule's verdict has the number of its `Status`."""
+
+    RUNNING = 0
+    RULE_STALLED = 1
+    RULE_STOPPED = 2
+    RULE_CONVERGED = 3
+    RULE_DIVERGED = 4
+    BUDGET = 5
+    BAD_START = 6
+    BAD_LOSS = 7
+    BAD_GRADIENT = 8
+    NON_FINITE = 9
+    REPEAT = 10
+    KEPT_EARLIER = 11
+    TIME_LIMIT = 12
+    CALLBACK = 13
+    INTERRUPT = 14
+    PRUNED = 15
+    MEMORY = 16
+    PENDING = 17  # The run showed a sign of convergence, and waits for the costly check.
+
+
+_NOT_STOPPED = {
+    **{Cause(status): status for status in Status},
+    Cause.BAD_LOSS: Status.INVALID_START,
+    Cause.BAD_GRADIENT: Status.INVALID_START,
+    Cause.NON_FINITE: Status.DIVERGED,
+    Cause.REPEAT: Status.STALLED,
+    Cause.PENDING: Status.RUNNING,
+}
+STATUS_OF = np.array([_NOT_STOPPED.get(cause, Status.STOPPED) for cause in Cause], np.int32)
+HAS_FAILED = np.isin(STATUS_OF, (Status.DIVERGED, Status.INVALID_START))  # By cause.

@@ -1,0 +1,147 @@
+"""From the user's `fun`, `grad`, `project` and `args` to an `Objective`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+from jax import Array
+
+from gdjax._descent.loss import Loss, Value, cut_up
+from gdjax._descent.objective import Objective
+from gdjax._inputs import integers
+from gdjax._inputs.arrays import is_numbers
+from gdjax._inputs.data import Minibatches, is_stream
+from gdjax._inputs.layout import Layout
+from gdjax._tracing.program import trace
+from gdjax._tracing.trees import Leaves, Structure, cast_like, example, fresh, is_array, is_numeric, split
+
+
+def trace_objective(
+    fun: Callable[..., object],
+    params: Leaves,
+    layout: Layout,
+    args: tuple[object, ...],
+    *,
+    has_aux: bool = False,
+    grad: Callable[..., object] | None = None,
+    project: Callable[..., object] | None = None,
+    sign: int = 1,
+) -> tuple[Objective, Structure[ArrayTree]]:
+    """The objective, and the structure of `aux`."""
+    parts, args_def = jax.tree.flatten(_with_data_arrays(args), is_leaf=is_stream)
+    streams = [jax.tree.map(fresh, part) for part in parts if is_stream(part)]
+    inputs, structure = split((layout.fixed, [None if is_stream(part) else part for part in parts]), _is_data)
+    aux_structures: list[Structure[ArrayTree]] = []
+
+    def arguments(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> list[object]:
+        (fixed, filled), drawn = structure.fill(inputs), iter(draws)
+        values = (next(drawn) if arg is None else arg.array if isinstance(arg, _Concrete) else arg for arg in filled)
+        return [layout.tree(params, fixed), *args_def.unflatten(values)]
+
+    def value(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> Value:
+        loss, aux = _loss_and_aux(fun(*arguments(inputs, params, draws)), has_aux)
+        aux_leaves, aux_structure = split(aux, is_numeric)
+        aux_structures.append(aux_structure)
+        return loss if sign > 0 else -loss, aux_leaves
+
+    def both(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> tuple[Value, Leaves]:
+        if grad is None:
+            return jax.value_and_grad(value, argnums=1, has_aux=True)(inputs, params, draws)
+        given = _like_params("grad", grad(*arguments(inputs, params, draws)), params, layout)
+        return value(inputs, params, draws), [sign * leaf for leaf in given]
+
+    def trace_rows(sizes: list[int]) -> Loss:
+        rows = iter(sizes)
+        draws = [_batch_of(s, next(rows)) if isinstance(s, Minibatches) else s.key for s in streams]
+        program = trace("fun", value, inputs, params, draws)
+        integers.check(program.code.jaxpr, (inputs, params, [getattr(s, "data", s.key) for s in streams]))
+        if grad is None and not program.has_foreign_derivative:
+            return Loss(program, has_gradient=False)
+        return Loss(trace("fun" if grad is None else "grad", both, inputs, params, draws), has_gradient=True)
+
+    def projected(_: Leaves, params: Leaves) -> Leaves:
+        assert project is not None
+        return _like_params("project", project(layout.params_tree(params)), params, layout)
+
+    sizes = [stream.size for stream in streams if isinstance(stream, Minibatches)]
+    loss = trace_rows(sizes)
+    whole_data = cut_up(loss, streams, trace_rows) if sizes else None
+    projection = None if project is None else trace("project", projected, [], params)
+    return Objective(loss, streams, whole_data, projection, sign), aux_structures[-1]
+
+
+def as_tuple(args: object) -> tuple[object, ...]:
+    """Anything but a plain tuple is one argument."""
+    return args if type(args) is tuple else (args,)
+
+
+def _batch_of(stream: Minibatches, rows: int) -> ArrayTree:
+    shapes = jax.tree.map(example, stream.data)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), shapes)
+
+
+def _is_data(leaf: object) -> bool:
+    """Whether to trace a leaf of `args`. Whole numbers stay Python's, so that they can size an array or steer an `if`."""
+    return isinstance(leaf, float | complex) or (is_array(leaf) and not isinstance(leaf, np.integer | np.bool_))
+
+
+def _with_data_arrays(args: tuple[object, ...]) -> tuple[object, ...]:
+    """Turn each list of numbers into an array. A list of whole numbers may hold sizes, so it stays concrete."""
+
+    def is_list(arg: object) -> bool:
+        return isinstance(arg, list) and is_numbers(arg) and len({np.shape(row) for row in arg}) == 1
+
+    def convert(arg: object) -> object:
+        if not is_list(arg):
+            return arg
+        array = np.asarray(arg)
+        return array if array.dtype.kind in "fc" else _Concrete(array)
+
+    return jax.tree.map(convert, args, is_leaf=is_list)
+
+
+@dataclass(frozen=True, eq=False)
+class _Concrete:
+    """An array that is captured, not traced."""
+
+    array: np.ndarray
+
+
+def _loss_and_aux(returned: object, has_aux: bool) -> tuple[Array, ArrayTree]:
+    is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+    if has_aux and not is_pair:
+        raise TypeError("With has_aux=True, fun must return a pair, (loss, aux).")
+    value, aux = cast(tuple[object, ArrayTree], returned if has_aux else (returned, None))
+    if not is_numeric(value):
+        mend = ": pass has_aux=True if the second item is extra output" if is_pair and not has_aux else ""
+        raise TypeError(f"fun must return a real scalar, not {type(value).__name__}{mend}.")
+    loss = jnp.asarray(value)
+    if loss.size != 1:
+        raise TypeError(f"fun must return a scalar, not shape {loss.shape}: reduce it with jnp.sum or jnp.mean.")
+    if not jnp.issubdtype(loss.dtype, jnp.floating):
+        mend = "take jnp.real or jnp.abs" if jnp.iscomplexobj(loss) else "a count has no gradient"
+        raise TypeError(f"fun must return a real floating-point scalar, not {loss.dtype}: {mend}.")
+    return loss.reshape(()), aux
+
+
+def _like_params(name: str, tree: object, params: Leaves, layout: Layout) -> Leaves:
+    """What `grad` or `project` returned, as leaves that match the parameters."""
+    model = layout.params_tree(params)
+    if is_array(model) and isinstance(tree, list | tuple):
+        tree = jnp.asarray(tree)
+    try:
+        leaves = jax.tree.leaves(jax.tree.map(_matching, model, tree, is_leaf=lambda leaf: leaf is None))
+        chex.assert_trees_all_equal_shapes(leaves, jax.tree.leaves(model))
+    except (AssertionError, ValueError) as error:
+        wanted = jax.tree.map(jnp.shape, model)
+        raise TypeError(f"{name} must return a tree shaped like x0, {wanted}.") from error
+    return layout.packing.pack(cast_like(leaves, jax.tree.leaves(model)))
+
+
+def _matching(param: Array | None, leaf: object) -> Array | None:
+    return None if param is None else jnp.asarray(leaf)

@@ -1,0 +1,120 @@
+"""A plain record of a call, which a checkpoint keeps so that only the same call can resume it.
+
+Its keys and values are part of the file format. Each key begins with the argument that it describes.
+"""
+
+import functools
+import zlib
+from importlib.metadata import version
+
+import jax
+import numpy as np
+
+from gdjax._descent import rules
+from gdjax._descent.criteria import GradNorm
+from gdjax._engine import digest
+from gdjax._engine.job import Job
+from gdjax._inputs.data import Minibatches, is_stream
+from gdjax._results.version import __version__
+from gdjax._tracing import jaxprs
+from gdjax._tracing.program import Code, Program
+from gdjax._tracing.trees import example, is_array, is_key, values_of
+
+CallRecord = dict[str, str | np.ndarray]
+
+# Libraries write such numbers into the programs that they trace, and a new version may write others.
+_COMMON = np.array([0, 0.5, -0.5, 1, 2, np.inf, -np.inf])
+
+
+def describe(job: Job) -> CallRecord:
+    problem, args = job.problems[0], job.arguments["args"]
+    objective, rule = problem.objective, problem.rule
+    sizes = [arg.size for arg in jax.tree.leaves(args, is_leaf=is_stream) if isinstance(arg, Minibatches)]
+    record: CallRecord = {
+        "libraries": _libraries(),
+        "maximize": str(objective.sign < 0),
+        "keep_best": str(problem.keep_best),
+        "record every": str(problem.recorder.every if problem.recorder else 0),
+        "learning_rate numbers": _numbers(job.arguments["learning_rate"]),
+        "hyperparams numbers": _numbers(job.arguments["hyperparams"]),
+        "x0 digests": digest.digests(job.arguments["x0"]),
+        "x0 shapes": _checksum([example(leaf).shape for leaf in jax.tree.leaves(job.arguments["x0"])]),
+        "args digests": digest.digests(args),
+        "args checksum": _checksum(
+            [sizes, *(leaf for leaf in jax.tree.leaves(args) if type(leaf) in (int, bool, str))]
+        ),
+        "args epoch": str(objective.epoch),
+        "stop rules": _spelling(rule),
+        "stop numbers": _numbers([leaf for leaf in jax.tree.leaves(rule, is_leaf=_is_program) if is_array(leaf)]),
+        "project given": str(objective.projection is not None),
+    }
+    parts = {"optimizer": [p.optimizer for p in job.problems], "project": objective.projection, "stop": rule}
+    for name, part in (parts | {"fun": objective.loss, "record": problem.recorder}).items():
+        programs = list(filter(_is_program, jax.tree.leaves(part, is_leaf=_is_program)))
+        captured = [program.consts for program in programs]
+        numbers = [_literals(p.code) if p.numbers is None else p.numbers for p in programs]
+        record[f"{name} constants"] = np.unique(_numbers((numbers, captured if name == "project" else ())))
+        record[f"{name} captured"] = digest.digests(captured)
+        record[f"{name} operations"] = " ".join(_operations(program.code) for program in programs)
+    return record
+
+
+def difference(saved: CallRecord, current: CallRecord) -> str | None:
+    """The first argument that differs, of those that `saved` describes."""
+    is_alike = saved.get("libraries") == current["libraries"]
+    for key, now in current.items():
+        if key != "libraries" and key in saved and not _agree(key.split()[-1], saved[key], now, is_alike):
+            return key.split()[0]
+    return None
+
+
+def _agree(kind: str, then: str | np.ndarray, now: str | np.ndarray, same_libraries: bool) -> bool:
+    """Other versions of the libraries trace other programs, so of those only the user's own numbers must remain."""
+    if isinstance(then, str) or isinstance(now, str):
+        return then == now or (kind == "operations" and not same_libraries)
+    if kind in ("digests", "captured"):
+        return digest.agree(then, now) or (kind == "captured" and not same_libraries and len(then) != len(now))
+    if kind == "constants" and not same_libraries:
+        then, now = then[~np.isin(then, _COMMON) & ~np.isnan(then)], np.append(now[~np.isnan(now)], np.inf)
+        now = now[np.searchsorted(now, then - 1e-6 * np.abs(then))]
+    return then.shape == now.shape and np.allclose(then, now, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def _is_program(part: object) -> bool:
+    return isinstance(part, Program)
+
+
+def _numbers(tree: object) -> np.ndarray:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, int | float) or is_array(leaf)]
+    arrays = (np.asarray(values_of(leaf)) for leaf in leaves if not is_key(leaf))
+    return np.concatenate([np.zeros(0), *(array.ravel().real.astype(float) for array in arrays)])
+
+
+def _spelling(rule: rules.Rule | None) -> str:
+    """A rule without its thresholds."""
+    if isinstance(rule, rules.Pair):
+        return f"({_spelling(rule.first)} {'&' if rule.needs_both else '|'} {_spelling(rule.second)})"
+    if isinstance(rule, rules.Confirmed):
+        return _spelling(rule.rule)
+    return "" if rule is None else f"{rule.name} {rule.ord:g}" if isinstance(rule, GradNorm) else rule.name
+
+
+def _checksum(values: object) -> str:
+    return f"{zlib.crc32(repr(values).encode()):08x}"
+
+
+@functools.lru_cache(128)
+def _literals(code: Code) -> np.ndarray:
+    return np.unique(_numbers(jaxprs.literals(code.jaxpr)))
+
+
+@functools.lru_cache(128)
+def _operations(code: Code) -> str:
+    """A checksum of what a program does, in any order. Prints do not count."""
+    equations = (eqn for eqn in jaxprs.equations(code.jaxpr) if eqn.outvars and jaxprs.callee(eqn) is None)
+    return _checksum(sorted(f"{eqn.primitive.name}{eqn.params.get('y', '')}" for eqn in equations))
+
+
+@functools.cache
+def _libraries() -> str:
+    return f"gdjax {__version__}, jax {jax.__version__}, optax {version('optax')}"

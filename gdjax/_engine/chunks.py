@@ -1,0 +1,56 @@
+"""How many steps to take before the host syncs again. No result depends on it, only the time."""
+
+import math
+
+import numpy as np
+
+from gdjax._descent import epochs
+from gdjax._engine.group import Group, busy_tiles
+
+_CALL_SECONDS = 0.25  # Ctrl-C should wait no longer than this for a device.
+_CHUNK_SECONDS = 0.5  # The progress bar and the callback should wait no longer than this.
+_SYNC_SECONDS = 5e-4  # A sync costs about this, and moving lanes costs `_BYTE_SECONDS` for each byte.
+_BYTE_SECONDS = 1e-9
+_OPERATION_SECONDS = 1e-9  # This cautious guess sizes the first chunk.
+
+
+class ChunkSizer:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._last: tuple[int, int] | None = None  # The length of the last chunk, and its live lanes.
+
+    def length(self, now: int) -> int:
+        group, plan = self.group, self.group.plan
+        lanes = sum(int(np.count_nonzero(batch.live)) for batch in group.batches)
+        busy = [busy_tiles(batch) for batch in group.batches]
+        pace, tiles = group.pace or self._guess_pace(), math.ceil(sum(busy) / group.machine.workers)
+        sync_steps = (_SYNC_SECONDS + _BYTE_SECONDS * lanes * group.run_bytes) / (pace * tiles)
+        limits = [
+            _CALL_SECONDS / (pace * max(busy)),
+            max(_CHUNK_SECONDS / (pace * tiles), 10 * sync_steps if group.spills else 0),
+            1024 if self._last is None else max(16 * self._last[0], now),
+        ]
+        if plan.width > 1 and (tiles > 1 or plan.shrinks):
+            limits.append(self._until_waste_outweighs_a_sync(now, lanes, sync_steps))
+        if recorder := group.problem.recorder:
+            limits.append((plan.rows - 1) * recorder.every)
+        self._last = max(int(min(limits)), 1), lanes
+        return self._last[0]
+
+    def _guess_pace(self) -> float:
+        profile, plan, problem = self.group.programs.profile, self.group.plan, self.group.problem
+        if profile.has_loop:
+            return math.inf
+        # A pass over the whole data costs as much as an epoch of steps.
+        passes = epochs.judges_every_epoch(problem) + (
+            problem.objective.epoch / problem.recorder.every if problem.recorder else 0
+        )
+        return (1 + passes) * profile.work * plan.width / (8 if plan.elementwise else 1) * _OPERATION_SECONDS
+
+    def _until_waste_outweighs_a_sync(self, now: int, lanes: int, sync_steps: float) -> float:
+        """Lanes that end keep their places until the next sync, which wastes about `hazard * length**2 / 2` steps."""
+        if self._last is None:
+            return max(3 * sync_steps, 16)
+        length, lanes_before = self._last
+        hazard = max(math.log(lanes_before / lanes), 0.01) / length
+        return max(min(math.sqrt(2 * sync_steps / hazard), max(2 * now, 8 * sync_steps)), now / 4, 16)

@@ -1,0 +1,54 @@
+"""A short summary of an array, by which a saved run knows its data again without holding them."""
+
+import functools
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax._tracing.trees import is_array, is_key, values_of, widened
+
+_ROW = 1024
+_ROUNDINGS = 100  # Data that was computed on another machine may differ by a few.
+
+
+def digests(tree: object) -> np.ndarray:
+    """A row `(value, tolerance)` for each array or float in `tree`."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf) or isinstance(leaf, float | complex)]
+    return np.array([_digest(values_of(leaf)) for leaf in leaves], float).reshape(-1, 2)
+
+
+def agree(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.shape == second.shape and bool(np.all(np.abs(first - second)[:, 0] <= first[:, 1] + second[:, 1]))
+
+
+def _digest(leaf: jax.Array) -> tuple[float, float]:
+    """For finite floats this is a fixed random projection, which forgives rounding. Anything else gets a checksum."""
+    array = np.ascontiguousarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel()
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        numbers = array.view(array.real.dtype).astype(widened(array.real.dtype), copy=False)
+        size = float(np.einsum("i,i", numbers, numbers)) ** 0.5
+        if np.isfinite(size):
+            return _project(numbers), _ROUNDINGS * float(jnp.finfo(widened(dtype)).eps) * size
+    with np.errstate(over="ignore"):
+        return zlib.crc32(array.astype(dtype, copy=False).view(np.uint8)), 0
+
+
+def _project(numbers: np.ndarray, level: int = 0) -> float:
+    # einsum does not wake the threads of NumPy's BLAS, which would then spin on the cores that the sweep needs.
+    weights, whole = _weights(level, numbers.dtype), len(numbers) // _ROW * _ROW
+    rest = np.einsum("i,i", numbers[whole:], weights[: len(numbers) - whole])
+    if not whole:
+        return float(rest)
+    return _project(
+        np.append(np.einsum("ij,j", numbers[:whole].reshape(-1, _ROW), weights), rest).astype(float), level + 1
+    )
+
+
+@functools.cache
+def _weights(level: int, dtype: np.dtype) -> np.ndarray:
+    """They are part of the file format, and NumPy keeps `RandomState`'s stream fixed. None is near zero."""
+    uniform = np.random.RandomState(level).uniform(-1, 1, _ROW)
+    return (uniform + np.sign(uniform) / 2).astype(np.float32).astype(dtype)

@@ -1,0 +1,160 @@
+"""The lanes that share one problem: how they are dealt into batches, and the stages that a batch goes through."""
+
+import math
+import time
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax import Array
+
+from gdjax._descent.history import History
+from gdjax._descent.report import Report
+from gdjax._descent.run import Run
+from gdjax._engine import batch as batches
+from gdjax._engine.batch import Batch
+from gdjax._engine.job import Job
+from gdjax._engine.machine import Machine
+from gdjax._lowering import compiled, strategy
+from gdjax._lowering.compiled import Signature, Stage
+from gdjax._lowering.strategy import Strategy
+from gdjax._lowering.tile import take_apart
+from gdjax._tracing.trees import Leaves, byte_count
+
+Rows = tuple[np.ndarray, History]  # New rows of history, and the lane of each.
+
+_WORTH_REGROUPING = 0.9  # Lanes are moved if a step would then take at most this share of its time.
+
+
+class Group:
+    """The stages may run in any thread, once `compile` has been called for them."""
+
+    def __init__(self, job: Job, index: int, machine: Machine) -> None:
+        self.job, self.index, self.machine, self.problem = job, index, machine, job.problems[index]
+        definition, self._per_lane, shared = take_apart(self.problem)
+        self._shared = {device: jax.device_put(shared, device) for device in machine.devices}
+        signature = Signature.of(definition, self._per_lane, self._shared[machine.devices[0]], job.x0)
+        self.programs = compiled.programs(signature)
+        size, workers = job.grid.size // len(job.problems), machine.workers * machine.processes
+        free_bytes, epoch = machine.free_bytes(), self.problem.objective.epoch
+        self.plan = strategy.choose(self.programs.profile, size, machine.platform, workers, free_bytes, epoch)
+        self.run_bytes = byte_count(self.programs.run)
+        # A sweep that would crowd its devices waits in the host's memory, and visits them a batch at a time.
+        self.spills = machine.platform != "cpu" and 3 * job.grid.size * self.run_bytes > workers * free_bytes
+        self.batches: list[Batch] = []
+        self.pace = 0.0  # The seconds for one step of one tile in the last chunk, or 0 before the first.
+
+    def deal(self) -> None:
+        """Make this process's batches, which have no state yet."""
+        machine = self.machine
+        lanes = machine.share(self.job.lanes(self.index))
+        plan = self.plan.for_lanes(math.ceil(len(lanes) / machine.workers))
+        shares, devices = _interleave(lanes, plan, machine.workers), machine.devices
+        self.batches = [Batch(plan, devices[index % len(devices)], share) for index, share in enumerate(shares)]
+
+    def compact(self) -> None:
+        """Move the live lanes of each device into fewer tiles, where that saves enough."""
+        if self.plan.capacity == 1:
+            return
+        workers = max(self.machine.workers // len(self.machine.devices), 1)
+        for device in self.machine.devices:
+            mine = [batch for batch in self.batches if batch.device == device]
+            busy = [busy_tiles(batch) * batch.plan.width for batch in mine]
+            live = sum(np.count_nonzero(batch.live) for batch in mine)
+            plan = self.plan.for_lanes(math.ceil(live / workers))
+            after = math.ceil(live / plan.width / workers) * plan.width
+            if live and after < _WORTH_REGROUPING * max(sum(busy) / workers, *busy):
+                self._regroup([b for b in mine if b.live.any() or len(b.lanes) < b.plan.capacity], plan, workers)
+
+    def narrow(self) -> bool:
+        """After running out of memory, halve the batches and keep them on the host. Returns whether that was new."""
+        if self.plan.width == 1 and self.spills:
+            return False
+        self.plan, self.spills = replace(self.plan, width=max(self.plan.width // 2, 1)), True
+        if not all(hasattr(batch, "run") for batch in self.batches):
+            self.deal()
+            return True
+        for device in {batch.device for batch in self.batches}:
+            self._regroup([batch for batch in self.batches if batch.device == device], self.plan, 1)
+        return True
+
+    def _regroup(self, old: list[Batch], plan: Strategy, workers: int) -> None:
+        is_live, steps = (np.concatenate([getattr(batch, name) for batch in old]) for name in ("live", "step"))
+        live, ended, shares = np.flatnonzero(is_live), np.flatnonzero(~is_live), []
+        for share in _interleave(live[np.argsort(steps[live], kind="stable")], plan, workers):
+            filling, ended = np.split(ended, [plan.capacity - len(share)])
+            shares.append((plan, np.concatenate([share, filling])))
+        shares += [(self.plan, ended[at : at + self.plan.capacity]) for at in range(0, len(ended), self.plan.capacity)]
+        # A CPU's memory is the host's, and NumPy moves it with nothing to compile.
+        with jax.enable_x64(self.programs.signature.x64):
+            new = batches.regroup(old, shares, on_host=self.spills or not self.plan.shrinks)
+        self.batches = [batch for batch in self.batches if batch not in old] + new
+
+    def compile(self, stages: list[Stage], chosen: list[Batch]) -> None:
+        for plan, device in dict.fromkeys((batch.plan, batch.device) for batch in chosen):
+            self.programs.compile(stages, plan, device)
+
+    def begin(self, batch: Batch) -> Rows | None:
+        (run, row), progress = self._call("begin", batch, self._by_lane(self.job.x0, batch))
+        self._store(batch, run, progress)
+        return row and (batch.lanes, batch.fetch(row))
+
+    def advance(self, batch: Batch, until: int, length: int) -> Rows | None:
+        before, run, started = batch.step, batch.current, time.perf_counter()
+        (run, rows), progress = self._call("advance", batch, run, np.int32(until), np.int32(length))
+        seconds = time.perf_counter() - started
+        self._store(batch, run, progress)
+        if tile_steps := _by_tile(np.maximum, batch, batch.step - before).sum():
+            self.pace = seconds / tile_steps
+        if (recorder := self.problem.recorder) is None:
+            return None
+        first, counts = before // recorder.every, batch.step // recorder.every - before // recorder.every
+        lane, row = np.nonzero(np.arange(counts.max()) < counts[:, None])
+        row = (first[lane] + row) % batch.plan.rows
+        return batch.lanes[lane], jax.tree.map(lambda column: column[lane, row], batch.fetch(rows))
+
+    def confirm(self, batch: Batch) -> None:
+        self._store(batch, *self._call("confirm", batch, batch.current))
+
+    def whole_loss(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The batch's live lanes and their losses."""
+        return batch.lanes[batch.live], batch.fetch(self._call("whole_loss", batch, batch.current)[0])[batch.live]
+
+    def finish(self, batch: Batch) -> tuple[np.ndarray, Report]:
+        x0 = self._by_lane(self.job.x0, batch)
+        return batch.lanes, batch.fetch(self._call("finish", batch, batch.current, x0)[0])
+
+    def _store(self, batch: Batch, run: Run, progress: list[Array]) -> None:
+        batch.store(jax.device_get(run) if self.spills else run, progress)
+
+    def _by_lane(self, leaves: Leaves, batch: Batch) -> Leaves:
+        with jax.enable_x64(self.programs.signature.x64):
+            return self.job.grid.by_lane(leaves, batch.padded(batch.lanes))
+
+    def _call(self, stage: Stage, batch: Batch, *inputs: object):  # type: ignore[no-untyped-def]
+        per_lane = batch.per_lane or self._by_lane(self._per_lane, batch)
+        with jax.enable_x64(self.programs.signature.x64):
+            # Swept data that many lanes have in common would take far more memory by lane than it does by axis.
+            if not batch.per_lane and not self.spills and byte_count(per_lane) <= batch.plan.capacity * self.run_bytes:
+                per_lane = batch.per_lane = jax.device_put(per_lane, batch.device)
+            program = self.programs.get(stage, batch.plan, batch.device)
+            output, _ = program(self._shared[batch.device], per_lane, *inputs)
+        jax.block_until_ready(output[1] or output[0])
+        return output
+
+
+def busy_tiles(batch: Batch) -> int:
+    return int(np.count_nonzero(_by_tile(np.logical_or, batch, batch.live)))
+
+
+def _by_tile(combine: np.ufunc, batch: Batch, values: np.ndarray) -> np.ndarray:
+    return combine.reduceat(values, np.arange(0, len(values), batch.plan.width))
+
+
+def _interleave(lanes: np.ndarray, plan: Strategy, workers: int) -> list[np.ndarray]:
+    """Shares for a batch each, which take turns, so that a sorted grid does not leave one worker all its slow lanes."""
+    unit = 1 if plan.shrinks else plan.width  # Neighbours tend to end together, so a CPU's tiles stay whole.
+    units = math.ceil(len(lanes) / unit)
+    count = min(math.ceil(len(lanes) / plan.capacity / workers) * workers, units)
+    places = ((np.arange(first, units, count)[:, None] * unit + np.arange(unit)).ravel() for first in range(count))
+    return [lanes[share[share < len(lanes)]] for share in places]

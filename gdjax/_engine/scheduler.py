@@ -1,0 +1,149 @@
+"""The host's loop: advance all live lanes by a chunk of steps, close the gaps that ended lanes left, and sync."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from gdjax._descent.history import Log
+from gdjax._descent.report import Report
+from gdjax._descent.status import HAS_FAILED, Cause
+from gdjax._engine import limits
+from gdjax._engine.batch import Batch, concatenate, in_lane_order
+from gdjax._engine.chunks import ChunkSizer
+from gdjax._engine.group import Group
+from gdjax._engine.job import Job
+from gdjax._engine.machine import Machine
+from gdjax._engine.monitor import Monitor, Summary
+from gdjax._engine.prune import Halving
+from gdjax._engine.rows import RowBuffer
+from gdjax._lowering.compiled import Stage
+
+T = TypeVar("T")
+
+
+class Scheduler:
+    """One call's lanes, and the threads that work on them. Use it in a `with` block."""
+
+    def __init__(self, job: Job, machine: Machine, monitor: Monitor) -> None:
+        self.job, self.machine, self.monitor = job, machine, monitor
+        self.groups = [Group(job, index, machine) for index in range(len(job.problems))]
+        limits.check_grid(job.grid.shape, max(group.run_bytes for group in self.groups))
+        problem = job.problems[0]
+        if problem.recorder and problem.rule is None:  # With a rule, the budget says nothing of the steps to come.
+            rows = job.grid.size * (job.max_steps // problem.recorder.every + 2)
+            limits.check_history(rows * (self.groups[0].programs.profile.row_bytes + 8))
+        self.rows = RowBuffer()
+        self._pool = ThreadPoolExecutor(machine.workers, "gdjax")
+        self._sizers = {group: ChunkSizer(group) for group in self.groups}
+
+    def __enter__(self) -> "Scheduler":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [batch for group in self.groups for batch in group.batches]
+
+    def begin(self) -> None:
+        for group in self.groups:
+            group.deal()
+            group.compile(["advance", "begin", "finish"], group.batches)  # The longest goes first.
+            for rows in filter(None, self._run(group, "begin", group.begin)):
+                self.rows.append(*rows)
+
+    def descend(self, prune: Halving | None) -> Cause:
+        """Run to the end. Returns what ended the lanes that were still running."""
+        max_steps, has_advanced = self.job.max_steps, False
+        while True:
+            behind = min((int(b.step.min(where=b.live, initial=max_steps)) for b in self.batches), default=max_steps)
+            now = min(self.machine.gather(behind))
+            if has_advanced:
+                self.monitor.sync(self._summary, is_last=now == max_steps)
+            if now == max_steps:
+                return Cause.BUDGET
+            if cause := max(self.machine.gather(self.monitor.cause() or self._history_is_full())):
+                return cause
+            has_advanced = not (prune and prune.next_cut(now - 1) == now and self._cut(prune, now))
+            if has_advanced:
+                self.advance(now, min(prune.next_cut(now), max_steps) if prune else max_steps)
+
+    def advance(self, now: int, until: int) -> None:
+        """One chunk for all live lanes. `now` is the step of the last of them, and none passes step `until`."""
+
+        def is_due(batch: Batch) -> bool:
+            return bool(np.any(batch.live & (batch.step < until)))
+
+        def work(group: Group, length: int, batch: Batch) -> None:
+            if not self.monitor.cause() and (rows := group.advance(batch, until, length)):
+                new_rows.append(rows)
+
+        groups, new_rows = [group for group in self.groups if any(map(is_due, group.batches))], []  # type: ignore[var-annotated]
+        for group in groups:
+            group.compact()
+        length = min((self._sizers[group].length(now) for group in groups), default=0)
+        for group in groups:
+            self._run(group, "advance", functools.partial(work, group, length), is_due)
+            if group.problem.is_lazy:
+                self._run(group, "confirm", group.confirm, lambda batch: Cause.PENDING in batch.cause)
+        for rows in new_rows:
+            self.rows.append(*rows)
+
+    def report(self) -> tuple[Report, Log | None]:
+        """The report on all lanes, in the grid's order, and their history."""
+        mine = [part for group in self.groups for part in self._run(group, "finish", group.finish)]
+        report = in_lane_order(*concatenate(self.machine.gather_lists(mine)))
+        if report.end is None:
+            return report, None
+        return report, Log(*concatenate(list(filter(None, self.machine.gather(self.rows.contents())))), report.end)
+
+    def _run(
+        self, group: Group, stage: Stage, work: Callable[[Batch], T], is_due: Callable[[Batch], bool] = lambda _: True
+    ) -> list[T]:
+        """Do `work` on the group's due batches, in threads. If the device's memory runs out, try narrower batches."""
+        while True:
+            due = list(filter(is_due, group.batches))
+            try:
+                group.compile([stage], due)
+                if len(due) == 1:
+                    return [work(due[0])]
+                futures = [self._pool.submit(work, batch) for batch in due]
+                wait(futures)
+                return [future.result() for future in futures]
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or not group.narrow():
+                    raise
+
+    def _cut(self, prune: Halving, now: int) -> bool:
+        """Prune, unless that was done at this step before an interruption. Returns whether any lane ended."""
+        is_past = (np.any((b.step > now) | ((b.step == now) & (b.cause == Cause.PRUNED))) for b in self.batches)
+        if any(self.machine.gather(any(is_past))):
+            return False
+        mine = []
+        for group in self.groups:
+            if group.problem.has_minibatches:  # The state has only a batch's loss.
+                mine += self._run(group, "whole_loss", group.whole_loss, lambda batch: batch.live.any())
+            else:
+                mine += [(batch.lanes[batch.live], batch.loss[batch.live]) for batch in group.batches]
+        lanes, losses = concatenate(self.machine.gather_lists(mine))
+        lanes, losses = in_lane_order(lanes, (lanes, losses))
+        is_loser = np.zeros(self.job.grid.size, bool)
+        is_loser[lanes[prune.losers(losses.astype(float))]] = True
+        for batch in self.batches:
+            batch.cause[is_loser[batch.lanes]] = Cause.PRUNED
+        return bool(is_loser.any())
+
+    def _summary(self) -> Summary:
+        """Of this process's lanes."""
+        cause, step, loss = concatenate([(batch.cause, batch.step, batch.loss) for batch in self.batches])
+        is_live = (cause == Cause.RUNNING) & (step < self.job.max_steps)
+        best = self.job.problems[0].objective.sign * loss.astype(float)[~HAS_FAILED[cause]].min(initial=np.inf)
+        return Summary(int(step.min(where=is_live, initial=step.max())), int(np.sum(~is_live)), len(cause), best)
+
+    def _history_is_full(self) -> Cause:
+        return Cause.MEMORY if self.rows.bytes > limits.history_bytes() else Cause.RUNNING

@@ -1,0 +1,104 @@
+"""A call under the user's `jit`, `vmap` or `grad`: all lanes in one loop, with no host control."""
+
+import functools
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gdjax._descent.history import History, padding
+from gdjax._descent.report import Report
+from gdjax._descent.run import Run
+from gdjax._descent.status import Cause
+from gdjax._engine import limits
+from gdjax._engine.job import Job
+from gdjax._lowering.compiled import CACHED_PROBLEMS
+from gdjax._lowering.strategy import Strategy
+from gdjax._lowering.tile import ProblemDef, Tile, take_apart
+from gdjax._tracing.trees import Leaves, byte_count
+
+_ROWS = 64  # Under vmap, a loop selects its whole buffer at every step, so the buffer is kept short.
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside a JAX transformation."""
+    current = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current != jax.extend.core.get_opaque_trace_state()
+
+
+def solve(job: Job, constant: bool = False) -> tuple[Report, History | None]:
+    """The report and the padded history, with lanes in front. If `constant`, they have no derivative."""
+    parts, order = [], []
+    for index, problem in enumerate(job.problems):
+        definition, per_lane, shared = take_apart(problem)
+        order.append(lanes := job.lanes(index))
+        # As constants, thresholds would let XLA reorder the scaling that keeps norms from overflowing.
+        inputs = job.grid.by_lane(per_lane, lanes), lax.optimization_barrier(shared), job.grid.by_lane(job.x0, lanes)
+        inputs = lax.stop_gradient(inputs) if constant else inputs
+        rows = -(-job.max_steps // problem.recorder.every) if problem.recorder else 0
+        parts.append(_program(definition, rows)(*inputs, jnp.asarray(job.max_steps, jnp.int32)))
+    if len(parts) == 1:
+        return parts[0]
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[np.argsort(np.concatenate(order))], *parts)
+
+
+@functools.lru_cache(CACHED_PROBLEMS)
+def _program(definition: ProblemDef, rows: int) -> jax.stages.Wrapped:
+    def descend(per_lane: Leaves, shared: Leaves, x0: Leaves, max_steps: Array) -> tuple[Report, History | None]:
+        block = 1 if jax.default_backend() == "cpu" else 32
+        tile = Tile(definition, per_lane, shared, Strategy(len(x0[0]), block=block, rows=_ROWS))
+        run, first = tile.begin(x0)
+        if first is None:
+            return tile.finish(_advance(tile, run, max_steps)[0], x0), None
+        limits.check_history(byte_count(first) * (rows + 1))
+        return _with_history(tile, run, x0, first, max_steps, rows)
+
+    return jax.jit(descend)
+
+
+def _advance(tile: Tile, run: Run, until: Array) -> tuple[Run, History | None]:
+    """Take every live lane to step `until`, with the checks that lanes wait for on the way."""
+    if not tile.problem.is_lazy:
+        return tile.advance(run, until, until)
+
+    def one_round(carry: tuple[Run, History | None]) -> tuple[Run, History | None]:
+        before = carry[0].step
+        run, rows = tile.advance(carry[0], until, until)
+        run = lax.cond(jnp.any(run.state.cause == Cause.PENDING.value), tile.confirm, lambda run: run, run)
+
+        def newer(new: Array, old: Array) -> Array:
+            assert rows is not None
+            is_new = (rows.step > before[:, None]) & (rows.step <= run.step[:, None])
+            return jnp.where(jnp.expand_dims(is_new, range(2, new.ndim)), new, old)
+
+        return run, jax.tree.map(newer, rows, carry[1])
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile.advance, run, until, until)[1])
+    return lax.while_loop(lambda carry: jnp.any(carry[0].running & (carry[0].step < until)), one_round, (run, blank))
+
+
+def _with_history(
+    tile: Tile, run: Run, x0: Leaves, first: History, max_steps: Array, rows: int
+) -> tuple[Report, History]:
+    assert tile.problem.recorder is not None
+    every = tile.problem.recorder.every
+    span = min(_ROWS * every, 2**31 - 1)
+
+    def chunk(run: Run, now: Array) -> tuple[Run, History | None]:
+        return _advance(tile, run, now + jnp.minimum(span, max_steps - now))
+
+    run, chunks = lax.scan(chunk, run, jnp.asarray(np.arange(max(-(-rows // _ROWS), 1)) * span, jnp.int32))
+    report = tile.finish(run, x0)
+    last = (-(-report.steps // every))[:, None]  # The row of the end point.
+    index = jnp.arange(rows + 1, dtype=last.dtype)[None]
+
+    def column(first: Array, chunks: Array, end: Array) -> Array:
+        later = jnp.moveaxis(chunks, 0, 1).reshape(len(first), len(chunks) * _ROWS, *first.shape[1:])
+        values = jnp.concatenate([first[:, None], later[:, :rows]], axis=1)
+        where = jnp.expand_dims(index - last, range(2, values.ndim))
+        return jnp.where(where < 0, values, jnp.where(where == 0, end[:, None], padding(values.dtype)))
+
+    return report, jax.tree.map(column, first, chunks, report.end)

@@ -1,0 +1,140 @@
+"""`over` marks an axis; a `Grid` collects the axes of one call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+from jax import Array
+
+from gdjax._inputs.arrays import as_array, is_numbers, with_arrays
+from gdjax._tracing.trees import Leaves, Swept, example, is_array, is_key, is_traced, map_arrays, values_of
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Over:
+    values: object
+    name: str | None = None
+
+
+def over(values: object, name: str | None = None) -> Over:
+    """Mark an axis of a sweep. The axes of a call form a grid, with one run at each point.
+
+    Args:
+        values: A list, an array, or a pytree whose leaves have the axis in front. For `optimizer`, a dict by label.
+        name: What to call the axis in results. Axes that are given one name move together.
+    """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"over takes all its values first, then a name: write over([{values!r}, {name!r}]).")
+    return Over(list(values) if isinstance(values, range) else values, name)
+
+
+class Grid:
+    """The axes of a call, in the order that they were met. Lanes are numbered in row-major order."""
+
+    def __init__(self, is_sweep: bool) -> None:
+        self.is_sweep = is_sweep
+        self.axes: dict[str, object] = {}
+        self.sizes: dict[str, int] = {}
+        self.roles: dict[str, str] = {}  # The argument whose values an axis shows.
+        self._unnamed: set[str] = set()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def position(self, axis: str, lanes: np.ndarray) -> np.ndarray:
+        stride = math.prod(self.shape[list(self.sizes).index(axis) + 1 :])
+        return lanes // stride - lanes // (stride * self.sizes[axis]) * self.sizes[axis]  # NumPy's % is far slower.
+
+    def by_lane(self, leaves: Leaves, lanes: np.ndarray) -> Leaves:
+        """Each leaf's value in each of `lanes`."""
+
+        def values(leaf: Array | Swept) -> Array:
+            xp = jnp if is_traced(values_of(leaf)) else np
+            if not isinstance(leaf, Swept):
+                return xp.broadcast_to(leaf, (*lanes.shape, *leaf.shape))
+            return xp.asarray(leaf.values).take(self.position(leaf.axis, lanes), axis=0).astype(example(leaf).dtype)
+
+        return list(map(values, leaves))
+
+    def mark(self, tree: T, default: str) -> T:
+        """`tree` with each `over` replaced by its values, as `Swept` leaves."""
+        if isinstance(tree, Over):
+            values = _columns(default, tree.values)
+            size = next(len(leaf) for leaf in jax.tree.leaves(values) if is_array(leaf))
+            axis = self.add(tree.name, default, values, size)
+            return cast(T, map_arrays(lambda leaf: Swept(leaf, axis), values))
+        if not any(isinstance(leaf, Over) for leaf in jax.tree.leaves(tree)):
+            return tree
+        if type(tree) is dict:  # Axes keep the order in which they were written, where JAX would sort the keys.
+            return cast(T, {key: self.mark(value, f"{default}.{key}".lstrip(".")) for key, value in tree.items()})
+        children, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda child: child is not tree)
+        names = (f"{default}.{jax.tree_util.keystr(path, simple=True)}".lstrip(".") for path, _ in children)
+        return jax.tree.unflatten(treedef, map(self.mark, (child for _, child in children), names))
+
+    def add(self, name: str | None, default: str, values: object, size: int) -> str:
+        if not self.is_sweep:
+            raise TypeError(f"{default} is an `over`, but this call makes one run: call gdjax.sweep instead.")
+        if size == 0:
+            raise ValueError(f"The axis for {default} is empty: give `over` at least one value.")
+        if name is None:
+            name = default
+            while name in self._unnamed:
+                name += "'"
+            self._unnamed.add(name)
+        if self.sizes.setdefault(name, size) != size:
+            raise ValueError(
+                f"Axes named {name!r} move together, but have {self.sizes[name]} and {size} values: "
+                "give them one length, or different names to form a grid."
+            )
+        if name not in self.axes or default == "optimizer":  # Labels say more than what moves with them.
+            self.axes[name], self.roles[name] = values, default.split(".")[0]
+        return name
+
+
+def _columns(name: str, values: object) -> ArrayTree:
+    """The values of an axis as a tree of arrays with the axis in front."""
+    if isinstance(values, list | tuple) and not values:
+        return np.zeros(0)
+    if (type(values) is list or type(values) is tuple) and not is_numbers(values):
+        values = _stack_if_rows(name, values)
+    arrays = map_arrays(lambda a: a.copy() if isinstance(a, np.ndarray) else a, with_arrays(name, values))
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(arrays) if is_array(leaf)}
+    if not lengths or () in lengths:
+        raise TypeError(f"The axis for {name} needs numbers or arrays with a leading axis, such as over([1.0, 2.0]).")
+    if len(lengths) > 1:
+        found = sorted(length for (length,) in lengths)
+        raise ValueError(f"The leaves of the axis for {name} need one leading length, but have {found}.")
+    return map_arrays(_on_host, arrays)
+
+
+def _stack_if_rows(name: str, items: Sequence[object]) -> object:
+    """A list may hold one value for each run, or be a pytree whose leaves have the axis in front."""
+    rows = [with_arrays(name, item) for item in items]
+    forms = {(jax.tree.structure(row), tuple(map(np.shape, jax.tree.leaves(row)))) for row in rows}
+    if len(forms) > 1 or not all(is_array(x) or isinstance(x, int | float | complex) for x in jax.tree.leaves(rows)):
+        return items
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(rows)}
+    if len(lengths) > 1 or () in lengths:  # The leaves have no common first axis, so the items must be the runs.
+        return jax.tree.map(lambda *xs: jnp.stack(xs) if is_key(xs[0]) else as_array(name, list(xs)), *rows)
+    if isinstance(items, tuple):
+        return items
+    raise ValueError(
+        f"The axis for {name} is a list of equally shaped arrays, which is ambiguous. For one run per item, stack "
+        "them, as in over(jnp.stack(items)). For a pytree with the axis in front of each leaf, make it a tuple."
+    )
+
+
+def _on_host(leaf: Array) -> Array | np.ndarray:
+    return leaf if is_key(leaf) or isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)

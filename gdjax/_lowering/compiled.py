@@ -1,0 +1,136 @@
+"""Compiled stages, and the bounded cache that holds them. It holds programs and shapes, never arrays."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import jax
+from jax import Array, ShapeDtypeStruct, lax
+
+from gdjax._descent import guarded
+from gdjax._descent.objective import STEP
+from gdjax._descent.run import Run
+from gdjax._lowering import elementwise
+from gdjax._lowering.profile import Profile
+from gdjax._lowering.strategy import Strategy
+from gdjax._lowering.tile import ProblemDef, Tile
+from gdjax._tracing.program import full_precision
+from gdjax._tracing.trees import Leaves, byte_count, example
+
+Stage = Literal["begin", "advance", "confirm", "whole_loss", "finish"]  # The methods of `Tile`.
+_Options = dict[str, str | int | bool]
+
+CACHED_PROBLEMS = 32
+_WIDE_VECTORS: _Options = {"xla_cpu_prefer_vector_width": 512}
+# One kernel cannot call XLA's library fusions, and they are slow along lanes.
+_NO_LIBRARY: _Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_LEVEL = "xla_backend_optimization_level"
+
+
+class Signature(NamedTuple):
+    """All that a problem's compilations depend on. Each array stands as its shape and type in one lane."""
+
+    definition: ProblemDef
+    per_lane: tuple[ShapeDtypeStruct, ...]
+    shared: tuple[ShapeDtypeStruct, ...]
+    x0: tuple[ShapeDtypeStruct, ...]
+    x64: bool
+    random_bits: bool
+
+    @classmethod
+    def of(cls, definition: ProblemDef, per_lane: Leaves, shared: Leaves, x0: Leaves) -> "Signature":
+        first, second, third = (tuple(map(example, leaves)) for leaves in (per_lane, shared, x0))
+        return cls(definition, first, second, third, jax.enable_x64.value, jax.threefry_partitionable.value)
+
+
+class Progress(NamedTuple):
+    """All that the scheduler needs to know of each lane."""
+
+    cause: Array
+    step: Array
+    loss: Array
+
+
+class Programs:
+    """One problem's stages, compiled for each strategy and device that asks for them.
+
+    A stage takes `(shared, per_lane, *inputs)`, with `plan.capacity` lanes in front of all but `shared` and scalars.
+    It returns `(output, progress), witness`, where the witness is that of `as_one_kernel` and may be dropped.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self._compiled: dict[tuple[Stage, Strategy, jax.Device], jax.stages.Compiled] = {}
+        # Only leaves go in as arguments, since JAX's own caches would keep the problem's programs alive.
+        fill, leaves = signature.definition.fill, (list(signature.per_lane), list(signature.shared))
+        self.run, row = jax.eval_shape(lambda leaves, x0: guarded.start(fill(*leaves), x0), leaves, list(signature.x0))
+        step = jax.make_jaxpr(lambda leaves, run: guarded.step(fill(*leaves), run))(leaves, self.run)
+        differs = [True] * len(signature.per_lane) + [False] * len(signature.shared)
+        differs += [leaf is not self.run.step for leaf in jax.tree.leaves(self.run)]
+        self.profile = Profile.of(step, differs, byte_count(row))
+
+    def get(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Compiled:
+        return self._compiled[stage, plan, device]
+
+    def compile(self, stages: list[Stage], plan: Strategy, device: jax.Device) -> None:
+        """Compile ahead of time, so that the caller's JAX settings hold whichever thread runs the result."""
+        missing = [stage for stage in stages if (stage, plan, device) not in self._compiled]
+        if not missing:
+            return
+        with ThreadPoolExecutor(2) as pool, full_precision():
+            futures = [pool.submit(self._lower(s, plan, device).compile, _options(s, plan, device)) for s in missing]
+            for stage, future in zip(missing, futures, strict=True):
+                try:
+                    self._compiled[stage, plan, device] = future.result()
+                except jax.errors.JaxRuntimeError:  # XLA drops options in time. Without them, the code is only slower.
+                    plain = replace(plan, one_kernel=False)
+                    self._compiled[stage, plan, device] = self._lower(stage, plain, device).compile()
+
+    def _lower(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Lowered:
+        def widen(leaf: ShapeDtypeStruct) -> ShapeDtypeStruct:
+            return ShapeDtypeStruct((plan.capacity, *leaf.shape), leaf.dtype)
+
+        signature, place = self.signature, jax.sharding.make_single_device_sharding(device)
+        per_lane, x0, run = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.run))
+        inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "finish": (run, x0)}.get(stage, (run,))
+        fun = _over_tiles(getattr(Tile, stage), signature.definition, plan if stage == "advance" else plan.untiled())
+        donated = (2,) if stage in ("advance", "confirm") else ()
+        program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)
+        return program.lower(list(signature.shared), per_lane, *inputs)
+
+
+programs = functools.lru_cache(CACHED_PROBLEMS)(Programs)
+
+
+def _options(stage: Stage, plan: Strategy, device: jax.Device) -> _Options:
+    if device.platform != "cpu":
+        return {}
+    options = _WIDE_VECTORS | (_NO_LIBRARY if plan.one_kernel or (plan.elementwise and plan.width > 1) else {})
+    if plan.brief_ends and stage in ("begin", "finish"):
+        return options | {_LEVEL: 0}
+    return options if plan.elementwise else options | {_LEVEL: 1}  # Only the rewrite's long loops gain from more.
+
+
+def _over_tiles(stage: Callable[..., object], definition: ProblemDef, plan: Strategy) -> Callable[..., object]:
+    def over_tiles(shared: Leaves, per_lane: Leaves, *inputs: object) -> tuple[object, Progress | None]:
+        scalars = [value for value in inputs if getattr(value, "shape", None) == ()]
+
+        def one(lanes: tuple[Leaves, ...]) -> object:
+            return stage(Tile(definition, lanes[0], shared, plan), *lanes[1:], *scalars)
+
+        lanes = per_lane, *inputs[: len(inputs) - len(scalars)]
+        if plan.tiles == 1:
+            output = one(lanes)  # type: ignore[arg-type]
+        else:
+            tiles = jax.tree.map(lambda leaf: leaf.reshape(plan.tiles, plan.width, *leaf.shape[1:]), lanes)
+            output = jax.tree.map(lambda leaf: leaf.reshape(plan.capacity, *leaf.shape[2:]), lax.map(one, tiles))
+        return output, _progress(jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, Run))[0])
+
+    return elementwise.as_one_kernel(over_tiles) if plan.one_kernel else lambda *inputs: (over_tiles(*inputs), None)
+
+
+def _progress(run: object) -> Progress | None:
+    """As outputs of their own, these can be read without keeping the run's buffers from being donated."""
+    return Progress(run.state.cause, run.step, (run.best or run.state.point).loss) if isinstance(run, Run) else None

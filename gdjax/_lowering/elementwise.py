@@ -1,0 +1,178 @@
+"""A `vmap` for small programs on the CPU, whose every operation is elementwise across lanes.
+
+`jax.vmap` puts lanes first, so XLA vectorises along the tiny axes of the problem, or not at all. Here lanes are
+the last axis of every array, and products become multiplications and sums of whole rows of lanes.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from gdjax._tracing import jaxprs
+from gdjax._tracing.trees import Leaves, split, widened
+
+T = TypeVar("T")
+
+_LARGEST_TRANSPOSE = 2**20
+_OTHER_SIMPLE = """argmax argmin bitcast_convert_type broadcast_in_dim concatenate cond cumsum dynamic_slice
+    dynamic_update_slice iota pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape rev scan
+    slice split squeeze stack tile transpose unstack while gather""".split()  # noqa: SIM905
+
+
+class Lanes(NamedTuple):
+    """A value that differs by lane, along its last axis. Any other value is shared."""
+
+    array: Array
+
+
+Value = Lanes | Array
+
+
+class LanesLast:
+    """Like `jax.vmap(fun, in_axes=-1, out_axes=-1)`. Make it outside the loop, with the arrays that lanes share."""
+
+    def __init__(self, shared: Leaves, width: int) -> None:
+        self.width = width
+        # A gradient multiplies by the data's transpose, which XLA would otherwise form anew at every step.
+        self.transposes = {id(a): a.T for a in shared if a.ndim == 2 and a.size <= _LARGEST_TRANSPOSE}
+
+    def __call__(self, fun: Callable[..., T]) -> Callable[..., T]:
+        def mapped(*args: object) -> T:
+            one_lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
+            program, shapes = jax.make_jaxpr(fun, return_shape=True)(*one_lane)
+            outputs = self._run(program, list(map(Lanes, jax.tree.leaves(args))))
+            return jax.tree.unflatten(jax.tree.structure(shapes), map(self._spread, outputs))
+
+        return mapped
+
+    def _run(self, program: ClosedJaxpr, args: list[Value]) -> list[Value]:
+        return jaxprs.interpret(*jaxprs.unpack(program), args, self._apply)
+
+    def _apply(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        if (callee := jaxprs.callee(eqn)) is not None:
+            return self._run(callee, operands)
+        arrays = list(map(_array, operands))
+        if not any(isinstance(value, Lanes) for value in operands):
+            return jaxprs.bind(eqn, arrays)
+        if (array := self._rewrite(eqn, operands)) is not None:
+            return [Lanes(array)]
+        axes = [-1 if isinstance(value, Lanes) else None for value in operands]
+        return list(map(Lanes, jax.vmap(lambda *xs: jaxprs.bind(eqn, xs), axes, -1)(*arrays)))
+
+    def _rewrite(self, eqn: JaxprEqn, operands: list[Value]) -> Array | None:
+        """Rules for the operations where `jax.vmap` would move the lanes to the front."""
+        name, params = eqn.primitive.name, eqn.params
+        shape = (*jaxprs.aval(eqn.outvars[0]).shape, self.width) if len(eqn.outvars) == 1 else ()
+        if name in jaxprs.POINTWISE:
+            return jaxprs.bind(eqn, [_broadcast(self._spread(value), shape) for value in operands])[0]
+        if name == "dot_general" and jaxprs.aval(eqn.outvars[0]).dtype != bool:
+            return self._dot(eqn, *operands)
+        if name == "reduce_sum":
+            return self._sum(_array(operands[0]), params["axes"])
+        if name == "broadcast_in_dim":
+            return lax.broadcast_in_dim(_array(operands[0]), shape, (*params["broadcast_dimensions"], len(shape) - 1))
+        if name == "reshape" and params["dimensions"] is None:
+            return lax.reshape(_array(operands[0]), shape)
+        if name == "pad" and not isinstance(operands[1], Lanes):
+            return lax.pad(_array(operands[0]), operands[1], (*params["padding_config"], (0, 0, 0)))
+        if name == "concatenate":
+            return lax.concatenate(list(map(self._spread, operands)), params["dimension"])
+        return None
+
+    def _dot(self, eqn: JaxprEqn, left: Value, right: Value) -> Array | None:
+        (summed, batch), dtype = eqn.params["dimension_numbers"], jaxprs.aval(eqn.outvars[0]).dtype
+        if jaxprs.multiplications(eqn) > jaxprs.SMALL_PRODUCT:
+            matrix, lanes, i = (left, right, 0) if isinstance(right, Lanes) else (right, left, 1)
+            if isinstance(matrix, Lanes) or matrix.ndim != 2 or len(summed[i]) != 1 or batch[0]:
+                return self._batched_dot(eqn, left, right)
+            rows = matrix if summed[i][0] == 1 else self.transposes.get(id(matrix), matrix.T)
+            columns = jnp.moveaxis(_array(lanes), summed[1 - i][0], 0)
+            product = lax.dot_general(rows, columns, (((1,), (0,)), ((), ())), eqn.params["precision"], dtype)
+            return jnp.moveaxis(product, 0, -2) if i else product
+        # Line both sides up as (summed, batch, left's own, right's own, lanes), multiply, and sum.
+        sides, common = [self._spread(left), self._spread(right)], len(summed[0]) + len(batch[0])
+        own = [side.ndim - 1 - common for side in sides]
+        gaps = range(common + own[0], common + sum(own)), range(common, common + own[0])
+        first, second = (
+            jnp.expand_dims(jnp.moveaxis(side.astype(widened(dtype)), (*summed[i], *batch[i]), range(common)), gaps[i])
+            for i, side in enumerate(sides)
+        )
+        return self._sum(first * second, range(len(summed[0]))).astype(dtype)
+
+    def _batched_dot(self, eqn: JaxprEqn, left: Value, right: Value) -> Array | None:
+        if self.width > 1:
+            return None
+        sides = [side.array[..., 0] if isinstance(side, Lanes) else side for side in (left, right)]
+        return jaxprs.bind(eqn, sides)[0][..., None]
+
+    def _sum(self, array: Array, axes: Iterable[int]) -> Array:
+        """By halves. LLVM vectorises a sum across lanes only if it unrolls it, and it unrolls only short ones."""
+        dtype, array = array.dtype, array.astype(widened(array.dtype))
+        if self.width == 1:
+            return lax.reduce_sum(array, tuple(axes)).astype(dtype)
+        for axis in sorted(axes, reverse=True):
+            leftovers = []
+            while (length := array.shape[axis]) >= 8:
+                low, high = (lax.slice_in_dim(array, at, at + length // 2, axis=axis) for at in (0, length // 2))
+                leftovers += [lax.index_in_dim(array, length - 1, axis, keepdims=False)] if length % 2 else []
+                array = low + high
+            array = functools.reduce(lax.add, leftovers, lax.reduce_sum(array, (axis,)))
+        return array.astype(dtype)
+
+    def _spread(self, value: Value) -> Array:
+        if isinstance(value, Lanes):
+            return value.array
+        return lax.broadcast_in_dim(value, (*jnp.shape(value), self.width), range(jnp.ndim(value)))
+
+
+def covers(eqn: JaxprEqn) -> bool:
+    """Whether `LanesLast` keeps the lanes last in this operation."""
+    return _is_simple(eqn) or eqn.primitive.name == "dot_general"
+
+
+def as_one_kernel(fun: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
+    """Ask XLA:CPU to emit `fun`, loops and all, as one function, where it otherwise dispatches each operation.
+
+    It does so by itself only below a size limit. It cannot for library calls, so those leave `fun` as it is.
+    XLA aborts if such a function ignores an argument. So a second result reads them all, and must be kept.
+    """
+
+    def with_witness(*args: object) -> tuple[T, Array]:
+        firsts = [leaf[(0,) * leaf.ndim].astype(bool) for leaf in split(args)[0] if leaf.size]
+        return fun(*args), functools.reduce(jnp.logical_xor, firsts)
+
+    def fused(*args: object) -> tuple[T, Array]:
+        program, shapes = jax.make_jaxpr(jax.jit(with_witness), return_shape=True)(*args)
+        (eqn,) = program.jaxpr.eqns
+        is_simple = all(map(_is_simple, jaxprs.equations(program.jaxpr))) and all(
+            jaxprs.aval(v).size for v in eqn.invars
+        )
+
+        def call(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+            with set_xla_metadata(**({"xla_cpu_small_call": "true", "inlineable": "false"} if is_simple else {})):
+                return eqn.primitive.bind(*operands, **eqn.params)
+
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), jaxprs.interpret(*jaxprs.unpack(program), jax.tree.leaves(args), call)
+        )
+
+    return fused
+
+
+def _is_simple(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    return not eqn.effects and (name in jaxprs.POINTWISE or name in _OTHER_SIMPLE or jaxprs.callee(eqn) is not None)
+
+
+def _array(value: Value) -> Array:
+    return value.array if isinstance(value, Lanes) else value
+
+
+def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    return lax.broadcast_in_dim(array, shape, range(len(shape) - array.ndim, len(shape)))

@@ -1,0 +1,32 @@
+"""A step that leaves a lane as it is unless the lane moves. Lanes of a tile end at different steps."""
+
+from jax import Array
+
+from gdjax._descent import guarded
+from gdjax._descent.problem import Problem
+from gdjax._descent.run import Run
+from gdjax._tracing.trees import Leaves, node, select
+
+
+@node
+class _Masked(Problem):
+    moves: Array
+
+    def apply_updates(self, params: Leaves, updates: Leaves) -> Leaves:
+        return select(self.moves, Problem.apply_updates(self, params, updates), params)
+
+
+def at_step(run: Run, now: Array) -> Run:
+    """The run with the tile's clock in place of its own step count."""
+    return run._replace(state=run.state._replace(point=run.state.point._replace(step=now)))
+
+
+def step(problem: Problem, run: Run, moves: Array, now: Array, counters: dict[int, Array]) -> Run:
+    """`counters` replace those places of the optimizer's state."""
+    opt_state = [counters.get(index, leaf) for index, leaf in enumerate(run.state.opt_state)]
+    masked = _Masked(problem.objective, problem.optimizer, problem.rule, problem.recorder, problem.keep_best, moves)
+    moved = guarded.step(masked, at_step(run._replace(state=run.state._replace(opt_state=opt_state)), now))
+    # The parameters are masked already. Without noise, so are the loss and the gradient that follow from them.
+    new, old = moved.state.point, run.state.point
+    point = old._replace(params=new.params) if problem.objective.streams else new._replace(step=old.step)
+    return select(moves, moved, run._replace(state=run.state._replace(point=point)))

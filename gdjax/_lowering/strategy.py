@@ -1,0 +1,88 @@
+"""How to run a problem: a plain function of its size and the device."""
+
+import math
+from dataclasses import dataclass, replace
+
+from gdjax._lowering.profile import Profile
+from gdjax._tracing import jaxprs
+
+_SMALL_WORK = 6000  # Up to this many operations a step, a tile's whole loop is best as one function.
+_SMALL_PROGRAM = 1000  # One function of more equations than this takes XLA too long to compile.
+_VECTOR_WIDTH = 128  # This is enough vectors to hide latency, and few enough to stay in the first-level cache.
+_CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
+_OPERATION_BYTES = 2**16  # An operation on this much takes well over the time that launching it does.
+_NARROW_LAYER = 64  # Layers up to this wide are quicker with the rows of the batch last.
+_GPU_WORK = 2**31  # This many operations keep a GPU busy, and more lanes than that only make a step slower.
+_BRIEF_WORK = 2**21  # Unoptimised code does this many operations in a few milliseconds.
+_CALL_WORK = 2**30  # This many operations of one lane repay a call, so its history needs no more rows.
+_HISTORY_BYTES = 2**22  # One call may hold this much history on the device.
+
+
+@dataclass(frozen=True)
+class Strategy:
+    width: int  # The lanes that step together.
+    tiles: int = 1  # The tiles that one call takes, one after another.
+    elementwise: bool = False  # Whether lanes go on the last axis, through `LanesLast`.
+    rows_last: bool = False  # Whether the rows of a batch go on the last axis, through `with_rows_last`.
+    one_kernel: bool = False  # Whether to ask XLA for a single function.
+    eager: bool = True  # Whether to look for a live lane at every step, which the cheapest steps cannot afford.
+    block: int = 1  # The masked steps between two tests of the loop's condition.
+    rows: int = 0  # The rows of history that one call can return.
+    shrinks: bool = False  # Whether to compile narrower tiles as lanes finish.
+    brief_ends: bool = False  # Whether the first and last stage are too short to repay optimised code.
+
+    @property
+    def capacity(self) -> int:
+        return self.width * self.tiles
+
+    def untiled(self) -> "Strategy":
+        """For the stages without a loop, which compile sooner as one wide tile."""
+        return replace(self, width=self.capacity, tiles=1) if self.one_kernel else self
+
+    def for_lanes(self, lanes: int) -> "Strategy":
+        """The narrowest of a few widths that holds `lanes`."""
+        width = self.width
+        while self.shrinks and width // 8 >= max(lanes, 1) and width >= 2048:
+            width //= 8
+        return replace(self, width=width)
+
+
+def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes: int, epoch: int = 1) -> Strategy:
+    """`free_bytes` is what one worker may use, and `epoch` is the steps that a pass over the whole data is worth."""
+    share = _power_of_two(2 * math.ceil(lanes / workers) - 1)
+    strategy = _for_cpu(profile, lanes, share, epoch > 1) if platform == "cpu" else _for_gpu(profile, share, free_bytes)
+    most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
+    rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 2), most_rows)
+    is_brief = platform == "cpu" and lanes * profile.work * epoch <= _BRIEF_WORK
+    return replace(strategy, rows=rows, brief_ends=is_brief)
+
+
+def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) -> Strategy:
+    is_small = profile.work <= _SMALL_WORK and profile.equations <= _SMALL_PROGRAM
+    if profile.is_simple and is_small and (lanes == 1 or profile.footprint * _VECTOR_WIDTH <= 4 * _CACHE_BYTES):
+        width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 1 if lanes <= 256 else 16 if lanes <= 8192 else 64)
+        return Strategy(width, tiles, elementwise=True, one_kernel=True, eager=lanes == 1 or profile.work > 128)
+    has_own_matrices = profile.lane_product > jaxprs.SMALL_PRODUCT
+    if profile.is_simple and has_own_matrices and profile.footprint >= profile.equations * _OPERATION_BYTES // 16:
+        # One lane fills the vectors by itself, and the rewrite keeps the data's transposes out of the loop.
+        return Strategy(1, min(share, 16) if profile.footprint <= _CACHE_BYTES else 1, elementwise=True)
+    width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
+    if has_own_matrices or has_minibatches or width < 16:
+        # Take enough lanes for each operation to repay its launch. Convolutions are slower when they are batched.
+        width = min(share, _power_of_two(_OPERATION_BYTES * profile.equations // profile.footprint), 256)
+        return Strategy(1 if profile.has_convolution else width, rows_last=0 < profile.widest_layer <= _NARROW_LAYER)
+    if profile.is_simple and width >= 32:  # Shorter rows of lanes do not pay.
+        return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
+    return Strategy(width // 4)
+
+
+def _for_gpu(profile: Profile, share: int, free_bytes: int) -> Strategy:
+    width = _power_of_two(min(share, free_bytes // (4 * profile.footprint), _GPU_WORK // profile.work))
+    # A GPU copies each loop condition to the host and waits, so light steps go in blocks.
+    is_light = width * profile.work < _GPU_WORK // 8 and not profile.has_loop
+    return Strategy(width, block=32 if is_light else 1, shrinks=True)
+
+
+def _power_of_two(limit: int) -> int:
+    """The largest one up to `limit`, so that similar sizes share a compilation."""
+    return 1 << max(limit, 1).bit_length() - 1

@@ -1,0 +1,153 @@
+"""The stages of a descent, mapped over one tile of lanes. A lane is one run, and a tile's lanes step together."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdjax._descent import guarded, report
+from gdjax._descent.history import History
+from gdjax._descent.problem import Problem
+from gdjax._descent.report import Report
+from gdjax._descent.run import Run
+from gdjax._lowering import masking
+from gdjax._lowering.elementwise import LanesLast
+from gdjax._lowering.rows_last import with_rows_last
+from gdjax._lowering.strategy import Strategy
+from gdjax._tracing.trees import Leaves, Structure, Swept, partition, zeros_like
+
+T = TypeVar("T")
+ProblemDef = Structure[Problem]  # `definition.fill(per_lane, shared)` is one lane's problem.
+_Carry = tuple[Array, Run, History | None]
+
+_LOWEST = -(2**31)
+
+
+def take_apart(problem: Problem) -> tuple[ProblemDef, Leaves, Leaves]:
+    """The problem without its arrays, the arrays that differ by lane, and those that all lanes share."""
+    (per_lane, shared), definition = partition(problem, lambda leaf: isinstance(leaf, Swept), lambda _: True)
+    return definition, per_lane, shared
+
+
+class Tile:
+    """Every argument and result of a stage has its `plan.width` lanes in front."""
+
+    def __init__(self, definition: ProblemDef, per_lane: Leaves, shared: Leaves, plan: Strategy) -> None:
+        self.definition, self.shared, self.plan = definition, shared, plan
+        self.problem = definition.fill(per_lane, shared)  # Only its static parts may be read.
+        self.lanes_last = LanesLast(shared, plan.width) if plan.elementwise else None
+        self.axis = -1 if plan.elementwise else None if plan.width == 1 else 0  # Where the lanes are within a stage.
+        self.per_lane = self._inward(per_lane)
+
+    def begin(self, x0: Leaves) -> tuple[Run, History | None]:
+        return self._outward(self._each(guarded.start, self._inward(x0)))
+
+    def confirm(self, run: Run) -> Run:
+        return self._outward(self._each(guarded.confirm, self._inward(run)))
+
+    def whole_loss(self, run: Run) -> Array:
+        def loss(problem: Problem, run: Run) -> Array:
+            return problem.objective.evaluate_whole(run.state.point.params, run.step).loss
+
+        return self._outward(self._each(loss, self._inward(run)))
+
+    def finish(self, run: Run, x0: Leaves) -> Report:
+        return self._outward(self._each(report.report, *self._inward((run, x0))))
+
+    def advance(self, run: Run, until: Array, length: Array) -> tuple[Run, History | None]:
+        """Take up to `length` steps, but none beyond step `until`.
+
+        The lanes share one clock, which starts at the live lane that is furthest behind. Schedules, batches and
+        rows are then indexed once for the tile. Step `k`'s row is at `(k // every - 1) % plan.rows` of the history.
+        """
+        run, recorder = self._inward(run), self.problem.recorder
+        now = jnp.minimum(jnp.min(run.step, where=run.running, initial=2**31 - 1), until)
+        until = now + jnp.minimum(length, until - now)
+        # Rows that come at every step, and cost no pass over the data, are written without a sync.
+        has_quick_rows = recorder is not None and recorder.every == 1 and not self.problem.has_minibatches
+
+        def sync(run: Run, now: Array, first_steps: Array) -> tuple[Run, History | None]:
+            def one(problem: Problem, run: Run, first_step: Array) -> tuple[Run, History | None]:
+                return guarded.sync(problem, run, now, has_arrived=(run.step == now) & (first_step < now))
+
+            return self._each(one, run, first_steps)
+
+        def block(carry: _Carry) -> _Carry:
+            now, run, rows = carry
+            end = now + jnp.minimum(guarded.steps_to_sync(self.problem, now, not has_quick_rows), until - now)
+            if has_quick_rows:
+                now, run, rows = self._steps(carry, end)
+            else:
+                now, run, _ = self._steps((now, run, None), end)
+            run, row = sync(run, now, first_steps)
+            return now, run, rows if has_quick_rows else self._write(rows, row, now)
+
+        first_steps, rows = run.step, None
+        if recorder:
+            row = zeros_like(jax.eval_shape(sync, run, now, first_steps)[1])
+            rows = jax.tree.map(lambda cell: jnp.broadcast_to(cell, (self.plan.rows, *cell.shape)), row)
+        _, run, rows = lax.while_loop(
+            lambda carry: (carry[0] < until) & carry[1].running.any(), block, (now, run, rows)
+        )
+        return self._outward(run), self._outward(rows, depth=1)
+
+    def _steps(self, carry: _Carry, end: Array) -> _Carry:
+        """Step until the clock reads `end`. If the carry has a history, each step adds a row."""
+        plan = self.plan
+
+        def step(carry: _Carry) -> _Carry:
+            now, run, rows = carry
+            is_due = jnp.bool_(True) if plan.block == 1 else now < end
+            run, now = self._step(run, now, is_due), now + is_due.astype(jnp.int32)
+            if rows is not None:
+                rows = self._write(
+                    rows, self._each(lambda problem, run: report.row(problem, run.state.point), run), now
+                )
+            return now, run, rows
+
+        return lax.while_loop(
+            lambda carry: (carry[0] < end) & (carry[1].running.any() if plan.eager else True),
+            step if plan.block == 1 else lambda carry: lax.fori_loop(0, plan.block, lambda _, c: step(c), carry),
+            carry,
+        )
+
+    def _step(self, run: Run, now: Array, is_due: Array) -> Run:
+        if self.plan.width == self.plan.block == 1:  # A lone run needs no mask, since the loop ends when it does.
+            return self._each(lambda problem, run: guarded.step(problem, masking.at_step(run, now)), run)
+        moves = run.running & (run.step == now) & is_due
+        # Lanes that move agree on the optimizer's counters, so what follows from them is computed once.
+        counters = {
+            i: jnp.max(run.state.opt_state[i], where=moves, initial=_LOWEST)
+            for i in self.problem.optimizer.traits.counters
+        }
+        return self._each(lambda problem, run, moves: masking.step(problem, run, moves, now, counters), run, moves)
+
+    def _write(self, rows: History | None, row: History | None, now: Array) -> History | None:
+        """Between two rows, this writes where the next one will go."""
+        if self.problem.recorder is None:
+            return None
+        index = (now - 1) // self.problem.recorder.every % self.plan.rows
+        return jax.tree.map(lambda column, cell: lax.dynamic_update_index_in_dim(column, cell, index, 0), rows, row)
+
+    def _each(self, fun: Callable[..., T], *args: object) -> T:
+        """`fun(problem, *args)` in every lane."""
+
+        def lane(per_lane: Leaves, *args: object) -> T:
+            problem = self.definition.fill(per_lane, self.shared)
+            if self.plan.rows_last:
+                problem = replace(problem, objective=with_rows_last(problem.objective))
+            return fun(problem, *args)
+
+        mapped = self.lanes_last(lane) if self.lanes_last else lane if self.axis is None else jax.vmap(lane)
+        return mapped(self.per_lane, *args)
+
+    def _inward(self, tree: T) -> T:
+        return jax.tree.map(lambda leaf: leaf[0] if self.axis is None else jnp.moveaxis(leaf, 0, self.axis), tree)
+
+    def _outward(self, tree: T, depth: int = 0) -> T:
+        """Put the lanes in front again. `depth` counts the axes that were put before all others since `_inward`."""
+        axis = depth if self.axis == 0 else self.axis
+        return jax.tree.map(lambda leaf: leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0), tree)

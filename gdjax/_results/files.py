@@ -1,0 +1,56 @@
+"""What a file holds, under keys that never change. `docs/files.md` describes them."""
+
+import os
+from typing import cast
+
+from gdjax._descent.history import History, Log
+from gdjax._results import format_1, storage
+
+# The file's key for each field of a result.
+_KEYS = {
+    "params": "params",
+    "loss": "loss",
+    "grad_norm": "grad_norm",
+    "aux": "aux",
+    "steps": "steps",
+    "cause": "cause",
+    "evidence": "evidence",
+    "rules": "rules",
+    "maximized": "maximized",
+    "curves": "history",
+    "checkpoint": "checkpoint",
+    "setting": "setting",
+    "index": "index",
+    "axes": "axes",
+    "roles": "roles",
+    "lanes": "run_numbers",
+}
+_COLUMNS = ("step", "loss", "grad_norm", "params", "metrics")
+
+
+def save(path: str | os.PathLike[str], fields: dict[str, object]) -> None:
+    content = {_KEYS[name]: value for name, value in fields.items()}
+    if isinstance(curves := content["history"], Log):
+        content["history"] = {"rows": _table(curves.rows), "run_numbers": curves.lanes, "ends": _table(curves.ends)}
+    elif isinstance(curves, History):
+        content["history"] = {"rows": _table(curves)}
+    storage.write(path, content)
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, object]:
+    """The fields of the result. Only a sweep has `axes`."""
+    version, content = storage.read(path)
+    if version == 1:
+        content = format_1.migrate(content)
+    if isinstance(history := content["history"], dict):
+        rows = _history(history["rows"])
+        content["history"] = Log(history["run_numbers"], rows, _history(history["ends"])) if "ends" in history else rows
+    return {name: content[key] for name, key in _KEYS.items() if key in content}
+
+
+def _table(rows: History) -> dict[str, object]:
+    return dict(zip(_COLUMNS, (rows.step, rows.loss, rows.grad_norm, rows.params, rows.metrics), strict=True))
+
+
+def _history(table: dict[str, object]) -> History:
+    return History(*cast(History, [table[key] for key in _COLUMNS]))

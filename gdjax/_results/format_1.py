@@ -1,0 +1,75 @@
+"""The migration from format 1, which held a result's fields and the kernel's state as release 0.1.0 had them."""
+
+from typing import cast
+
+import numpy as np
+
+_Fields = dict[str, list[np.ndarray]]
+_Settings = dict[str, np.ndarray]
+
+_COLUMNS = ("step", "loss", "grad_norm", "params", "metrics")
+
+
+def migrate(fields: dict[str, object]) -> dict[str, object]:
+    """The content in format 2."""
+    renamed = {"curves": "history", "lanes": "run_numbers"}
+    content = {renamed.get(name, name): value for name, value in fields.items()}
+    if isinstance(curves := content["history"], tuple):
+        content["history"] = _history(curves)
+    if isinstance(saved := content["checkpoint"], dict):
+        content["checkpoint"] = {"call": _call(saved["settings"]), "states": list(map(_state, saved["states"]))}
+    return content
+
+
+def _history(curves: tuple[object, ...]) -> dict[str, object]:
+    def table(rows: object) -> dict[str, object]:
+        return dict(zip(_COLUMNS, cast(tuple[object, ...], rows), strict=True))
+
+    if len(curves) == len(_COLUMNS):
+        return {"rows": table(curves)}
+    return {"run_numbers": curves[0], "rows": table(curves[1]), "ends": table(curves[2])}
+
+
+def _state(old: _Fields) -> _Fields:
+    """The snapshot for finding cycles is left out, which delays a stall by one search at most."""
+    count = len(old["previous"])
+
+    def point(prefix: str, leaves: list[np.ndarray]) -> _Fields:
+        step, params, loss = leaves[:1], leaves[1 : count + 1], leaves[count + 1 : count + 2]
+        return {f"{prefix}step": step, f"{prefix}params": params, f"{prefix}loss": loss}
+
+    _, start_grad_norm, first_loss = old["origin"]
+    state = point("", old["here"]) | {
+        "gradient": old["here"][count + 2 : 2 * count + 2],
+        "aux": old["here"][2 * count + 2 :],
+        "optimizer": old["memory"],
+        "stop": old["rule_state"],
+        "cause": old["cause"],
+        "previous_params": old["previous"],
+        "start_loss": [first_loss],
+        "start_grad_norm": [start_grad_norm],
+    }
+    return state | point("best_", old["kept"]) | point("fallback_", old["kept"]) if old["kept"] else state
+
+
+def _call(settings: list[_Settings]) -> dict[str, object]:
+    """What format 1 knew of the call. It had one table of settings for each optimizer."""
+
+    def constants(prefix: str) -> np.ndarray:
+        return np.unique(np.concatenate([v for table in settings for k, v in table.items() if k.startswith(prefix)]))
+
+    first = settings[0]
+    keep_best, sign = first["keep_best or maximize"]
+    call: dict[str, object] = {
+        "maximize": str(sign < 0),
+        "keep_best": str(keep_best > 0),
+        "record every": str(int(first["record"][0])),
+        "args epoch": str(int(first["the size of the minibatches"][0])),
+        "stop rules": first["the kind of stop"].astype(np.uint8).tobytes().decode(),
+        "stop numbers": first["stop"],
+        "project given": str(first["project"][0] > 0),
+        "project constants": constants("project of "),
+        "optimizer constants": constants("optimizer, learning_rate or hyperparams of "),
+    }
+    is_plain_descent = first["optimizer or learning_rate"][0] > 0
+    return call | {"learning_rate numbers": first["learning_rate or hyperparams"]} if is_plain_descent else call

@@ -1,0 +1,134 @@
+"""The container of a file: one `.npz` of arrays, with a JSON manifest of the tree that they form."""
+
+import json
+import os
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeAlias, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+from jax import Array
+
+from gdjax._tracing.trees import is_array, is_key
+
+VERSION = 2
+_Json: TypeAlias = "bool | int | float | str | list[_Json] | dict[str, _Json] | None"
+
+
+@jax.tree_util.register_pytree_node_class
+class Named(dict[str, Array]):
+    """The arrays of a class that a file cannot rebuild, such as a model, by their paths within it."""
+
+    def tree_flatten(self) -> tuple[list[Array], tuple[str, ...]]:
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], leaves: Iterable[Array]) -> "Named":
+        return cls(zip(names, leaves, strict=True))
+
+
+def write(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
+    """Replace the file in one step, so that a crash leaves either the earlier file or the new one."""
+    arrays: dict[str, np.ndarray] = {}
+    manifest = {"format": "gdjax", "version": VERSION, "content": _encode(content, arrays)}
+    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    try:
+        partial.touch(0o600 if target.exists() else 0o666)
+        with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            np.savez(file, allow_pickle=False, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # Until its folder is synced, a loss of power can undo the rename.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, object]]:
+    """The file's format version, and its content."""
+    with open(path, "rb") as file:
+        try:
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            manifest = json.loads(archive["manifest"].tobytes())
+            if manifest["format"] != "gdjax":
+                raise KeyError("format")
+            if (version := manifest["version"]) <= VERSION:
+                content = _decode(manifest["fields" if version == 1 else "content"], archive)
+                return version, cast(dict[str, object], content)
+        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError, NotImplementedError) as error:
+            raise ValueError(f"{path} is damaged, truncated, or no file that gdjax saved.") from error
+    raise ValueError(f"{path} has format version {version}, newer than {VERSION}: upgrade gdjax to open it.")
+
+
+def shaped_like(like: object, saved: object, leading: int) -> ArrayTree:
+    """`saved` in the structure of `like`. Its arrays have `leading` more axes in front."""
+    if isinstance(saved, Named):
+        paths, treedef = jax.tree.flatten_with_path(like)
+        wanted = {jax.tree_util.keystr(path): leaf for path, leaf in paths}
+        for name in {*saved, *(name for name, leaf in wanted.items() if is_array(leaf))}:
+            if name not in wanted:
+                raise ValueError(f"like does not fit the file: it has no {name}.")
+            shape = saved[name].shape[leading:] if name in saved else None
+            if shape is not None and np.shape(wanted[name])[np.ndim(wanted[name]) - len(shape) :] != shape:
+                raise ValueError(f"like does not fit the file, where {name} has shape {shape}.")
+            if shape is None and not is_key(wanted[name]) and jnp.issubdtype(wanted[name].dtype, jnp.inexact):
+                raise ValueError(f"like does not fit the file, which has no {name}.")
+        return jax.tree.unflatten(treedef, [saved.get(name, leaf) for name, leaf in wanted.items()])
+    try:
+        return jax.tree.map(
+            lambda part, model: shaped_like(model, part, leading) if isinstance(part, Named) else part,
+            saved,
+            like,
+            is_leaf=lambda part: part is None or isinstance(part, Named),
+        )
+    except ValueError as error:
+        raise ValueError(f"like does not fit the file: {error}") from None
+
+
+def _encode(value: object, arrays: dict[str, np.ndarray]) -> _Json:
+    if value is None or type(value) in (bool, int, float, str):
+        return cast(_Json, value)
+    if is_key(value):
+        return {"key": _encode(jax.random.key_data(value), arrays), "impl": str(jax.random.key_impl(value))}
+    if is_array(value):
+        array, name = np.asarray(value), f"array{len(arrays)}"
+        # NumPy's own format has no bfloat16 and the like.
+        arrays[name] = array if array.dtype.isbuiltin == 1 else array.view(f"u{array.dtype.itemsize}")
+        return {"array": name, "dtype": array.dtype.name}
+    if type(value) is list or type(value) is tuple:
+        return {type(value).__name__: [_encode(item, arrays) for item in value]}
+    if type(value) is dict and all(type(key) in (str, int) for key in value):
+        return {"dict": [[key, _encode(item, arrays)] for key, item in value.items()]}
+    if not isinstance(value, Named):
+        paths = jax.tree.leaves_with_path(value)
+        value = Named((jax.tree_util.keystr(path), leaf) for path, leaf in paths if is_array(leaf))
+    return {"named": [[name, _encode(leaf, arrays)] for name, leaf in value.items()]}
+
+
+def _decode(entry: object, archive: Mapping[str, np.ndarray]) -> object:
+    if not isinstance(entry, dict):
+        return entry
+    kind, content = next(iter(entry.items()))
+    if kind == "key":
+        return jax.random.wrap_key_data(cast(Array, _decode(content, archive)), impl=entry["impl"])
+    if kind == "array":
+        return archive[content].view(jnp.dtype(entry["dtype"]))[()]
+    if kind in ("dict", "named"):
+        return (dict if kind == "dict" else Named)((key, cast(Array, _decode(item, archive))) for key, item in content)
+    items = [_decode(item, archive) for item in content]
+    return items if kind == "list" else tuple(items)

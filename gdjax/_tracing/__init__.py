@@ -1,0 +1,1 @@
+"""Programs, jaxprs and trees."""

@@ -1,0 +1,155 @@
+"""Users' functions, traced afresh on every call so that no answer is stale.
+
+A `Program` is a pytree. Its leaves are the arrays that the function captured, and its static part compares equal
+exactly where the computation is the same. So it is all that a cache of compilations needs for a key.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Generic, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, errors
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.lax import Precision
+from jax.tree_util import PyTreeDef
+
+from gdjax._tracing import jaxprs
+from gdjax._tracing.trees import Leaves, example, fresh, node, static
+
+T = TypeVar("T")
+_Captured = tuple[Leaves, Array | None, Leaves]
+
+
+class Code:
+    """A jaxpr that compares by what it computes."""
+
+    def __init__(self, jaxpr: Jaxpr, out_tree: PyTreeDef, lifts_numbers: bool) -> None:
+        jaxprs.copy_constants(jaxpr)  # A cache must not keep JAX's conversions of the user's arrays: see `fresh`.
+        # From JAX 0.12 on, a jaxpr holds its constants, which a cache must not keep alive.
+        parts = {name: getattr(jaxpr, name) for name in ("constvars", "invars", "outvars", "eqns")}
+        self.jaxpr, self.out_tree = cast(Jaxpr, SimpleNamespace(**parts)), out_tree
+        self._key = jaxprs.fingerprint(jaxpr, lifts_numbers), out_tree
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and self._key == other._key
+
+    # Under `jit`, JAX traces each of these two once, however many stages call it.
+
+    @functools.cached_property
+    def value(self) -> jax.stages.Wrapped:
+        return jax.jit(lambda *inputs: self._run(*inputs))
+
+    @functools.cached_property
+    def value_and_grad(self) -> jax.stages.Wrapped:
+        return jax.jit(jax.value_and_grad(self._run, argnums=1, has_aux=True))
+
+    def _run(self, captured: _Captured, *args: object) -> object:
+        consts, numbers, bound = captured
+        position = iter(range(0 if numbers is None else len(numbers)))
+
+        def literal(atom: Literal) -> Array:
+            if numbers is None or not jaxprs.is_number(atom):
+                return atom.val
+            return jax.lax.index_in_dim(numbers, next(position), keepdims=False).astype(jaxprs.aval(atom).dtype)
+
+        outputs = jaxprs.interpret(self.jaxpr, consts, jax.tree.leaves((bound, args)), _bind, literal)
+        return self.out_tree.unflatten(map(jnp.asarray, outputs))
+
+
+@node
+class Program(Generic[T]):
+    """A traced function that returns a `T`."""
+
+    consts: Leaves  # The arrays that the function captured.
+    numbers: Array | None  # The floats that were written into it, if they were lifted out.
+    bound: Leaves  # Its first argument.
+    code: Code = static()
+
+    def __call__(self, *args: object) -> T:
+        return self.code.value((self.consts, self.numbers, self.bound), *args)
+
+    def value_and_grad(self, params: Leaves, *args: object) -> tuple[T, Leaves]:
+        """For a program that returns `(loss, aux)`: that pair, and the gradient of the loss."""
+        return self.code.value_and_grad((self.consts, self.numbers, self.bound), params, *args)
+
+    @property
+    def outputs(self) -> T:
+        """The shapes and types of what it returns."""
+        avals = map(jaxprs.aval, self.code.jaxpr.outvars)
+        return self.code.out_tree.unflatten(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+
+    @property
+    def has_foreign_derivative(self) -> bool:
+        return any(map(jaxprs.has_foreign_derivative, jaxprs.equations(self.code.jaxpr)))
+
+    def sources(self) -> list[set[int]]:
+        """For each output leaf, the argument leaves that it may depend on. Bound leaves count below zero."""
+        return [{position - len(self.bound) for position in found} for found in jaxprs.sources(self.code.jaxpr)]
+
+
+def trace(name: str, fun: Callable[..., T], bound: Leaves, *args: object, lift_numbers: bool = False) -> Program[T]:
+    """Trace `fun(bound, *args)` into a program of `*args`. `name` is the argument to blame for an error.
+
+    With `lift_numbers`, Python floats become data too, so that `optax.adam(0.1)` and `optax.adam(0.2)` are one
+    program. Objectives keep theirs, which lets XLA simplify `x ** 2.0` and the like.
+    """
+    examples = jax.tree.map(example, (bound, *args))
+    try:
+        with full_precision():
+            closed, shapes = jax.make_jaxpr(lambda *inputs: fun(*inputs), return_shape=True)(*examples)
+    except errors.TracerBoolConversionError as error:
+        mend = "use jnp.where or jax.lax.cond"
+        raise TypeError(f"{name} has a Python `if`, `while`, `min` or `max` on a traced value: {mend}.") from error
+    except (errors.TracerArrayConversionError, errors.ConcretizationTypeError) as error:
+        mend = "use jax.numpy, give pandas data as .to_numpy(), and give sizes as Python ints"
+        raise TypeError(f"{name} hands a traced value to NumPy, pandas, `math` or `float`: {mend}.") from error
+    except errors.TracerIntegerConversionError as error:
+        raise TypeError(f"{name} uses a traced value as a size or an index: give it as a Python int.") from error
+    if any(map(_hides_constants, closed.jaxpr.eqns)):
+        closed = jax.make_jaxpr(functools.partial(_inline, closed))(jax.tree.leaves(examples))
+    numbers = _numbers(closed.jaxpr) if lift_numbers else None
+    code = Code(closed.jaxpr, jax.tree.structure(shapes), lift_numbers)
+    return Program(list(map(fresh, closed.consts)), numbers, list(map(fresh, bound)), code)
+
+
+def full_precision() -> AbstractContextManager[object]:
+    """Ask for exact products. A GPU's default, TF32, leaves a floor in the gradient far above the usual tolerances."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+def _bind(eqn: JaxprEqn, operands: Leaves) -> Leaves:
+    """A CPU always multiplies at full precision, but asking for it makes XLA sum a long product in a slow order."""
+    is_strict = eqn.primitive.name == "dot_general" and eqn.params["precision"] == (Precision.HIGHEST,) * 2
+    if is_strict and jaxprs.multiplications(eqn) > jaxprs.SMALL_PRODUCT and jax.default_backend() == "cpu":
+        eqn = eqn.replace(params=eqn.params | {"precision": (Precision.DEFAULT,) * 2})
+    return jaxprs.bind(eqn, operands)
+
+
+def _numbers(jaxpr: Jaxpr) -> Array:
+    atoms = [*(atom for eqn in jaxprs.live(jaxpr) for atom in eqn.invars), *jaxpr.outvars]
+    values = [cast(Literal, atom).val for atom in atoms if jaxprs.is_number(atom)]
+    return cast(Array, np.array(values, jax.dtypes.canonicalize_dtype(float)))
+
+
+def _hides_constants(eqn: JaxprEqn) -> bool:
+    """Whether this is an inner `jit` that captured arrays, which would be compiled into the program."""
+    if eqn.primitive.name != "jit":
+        return False
+    jaxpr, consts = jaxprs.unpack(eqn.params["jaxpr"])
+    return bool(consts) or any(map(_hides_constants, jaxpr.eqns))
+
+
+def _inline(program: ClosedJaxpr, args: Sequence[Array]) -> Leaves:
+    def apply(eqn: JaxprEqn, operands: Leaves) -> Leaves:
+        return _inline(eqn.params["jaxpr"], operands) if _hides_constants(eqn) else jaxprs.bind(eqn, operands)
+
+    return jaxprs.interpret(*jaxprs.unpack(program), args, apply)

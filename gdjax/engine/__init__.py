@@ -1,1 +1,0 @@
-"""Runs the kernel over many lanes. Every fast path here is a transformation of that one kernel."""
