@@ -1,20 +1,22 @@
 """Time sweeps beside hand-written optax loops, Optimistix and JAXopt, on JAX's default device.
 
 Answers are checked before any time is shown. Ratios are a rival's time over gdjax's, so above 1 gdjax is ahead.
+The headline, `best`, is against the quicker of the two optax loops, and `first` is the same for the first call.
 """
 
 import argparse
 import functools
-import statistics
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from benchmarks import rivals, timing, workloads
+from benchmarks import networks, rivals, timing, workloads
+from benchmarks.networks import Network
 from benchmarks.workloads import Workload
 
+RIVALS = ["vmap", "lax.map", "Optimistix", "JAXopt"]
 OPTIMIZERS = {"sgd": optax.sgd, "momentum": functools.partial(optax.sgd, momentum=0.9), "adam": optax.adam}
 
 
@@ -42,24 +44,32 @@ def agreement(work: Workload, runs: Any, steps: Any, params: Any) -> float:
     return float(np.mean(np.where(runs.converged.ravel(), is_alike, ~has_converged)))
 
 
-def measure(name: str, work: Workload, optimizer: str) -> tuple[dict[str, float], dict[str, float]]:
+def measure(name: str, work: Workload | Network, optimizer: str) -> tuple[dict[str, float], dict[str, float]]:
     """The warm times and the first calls' times."""
-    calls = contenders(work, optimizer)
+    calls = work.contenders() if isinstance(work, Network) else contenders(work, optimizer)
     first = {who: timing.once(call) for who, call in calls.items()}
-    for who in list(calls)[1:]:
-        if (share := agreement(work, first["gdjax"][0], *first[who][0])) < 0.9:
+    ours, *others = (answer for answer, _ in first.values())
+    for who, theirs in zip(list(calls)[1:], others, strict=True):
+        share = networks.agreement(ours, theirs) if isinstance(work, Network) else agreement(work, ours, *theirs)
+        if share < 0.9:
             raise SystemExit(f"{name}: only {share:.0%} of the runs agree with {who}")
     return timing.best_times(calls), {who: seconds for who, (_, seconds) in first.items()}
+
+
+def quicker_loop(times: dict[str, float]) -> float:
+    return min(times["vmap"], times.get("lax.map", np.inf))
 
 
 def chart(times: dict[str, dict[str, float]], path: str) -> None:
     import matplotlib.pyplot as plt
 
-    figure, ax = plt.subplots(figsize=(8, 4), layout="constrained")
-    others = list(next(iter(times.values())))[1:]
+    figure, ax = plt.subplots(figsize=(10, 4), layout="constrained")
+    others = list(dict.fromkeys(who for row in times.values() for who in row))[1:]
     for index, who in enumerate(others):
         places = np.arange(len(times)) + (index - (len(others) - 1) / 2) * 0.8 / len(others)
-        ax.bar(places, [row[who] / row["gdjax"] - 1 for row in times.values()], 0.8 / len(others), 1, label=who)
+        ax.bar(
+            places, [row.get(who, np.nan) / row["gdjax"] - 1 for row in times.values()], 0.8 / len(others), 1, label=who
+        )
     ax.axhline(1, color="black", linewidth=0.8)
     ax.set(yscale="log", ylabel="time, as a multiple of gdjax's", title=f"Warm sweeps, JAX {jax.__version__}")
     ax.set_xticks(range(len(times)), [name.replace(", ", "\n") for name in times], fontsize="small")
@@ -75,19 +85,20 @@ def main() -> None:
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="sgd")
     parser.add_argument("--chart", help="write a bar chart to this file")
     options = parser.parse_args()
-    chosen = {n: w for n, w in workloads.load(options.scale).items() if n.startswith(tuple(options.names or [""]))}
+    suite = networks.load() | workloads.load(options.scale)
+    chosen = {n: w for n, w in suite.items() if n.startswith(tuple(options.names or [""]))}
     if not chosen:
         parser.error(f"no workload begins with {options.names}")
     print(timing.setting(), end="\n\n")
-    times, firsts = {}, {}
+    print("| workload | gdjax | best | first |", " | ".join(RIVALS), "|\n|", "--- | " * (len(RIVALS) + 4))
+    times = {}
     for name, work in chosen.items():
-        times[name], firsts[name] = row, _ = measure(name, work, options.optimizer)
-        if len(times) == 1:
-            print("| workload | gdjax |", " | ".join(list(row)[1:]), "|\n|", "--- | " * (len(row) + 1))
-        ratios = " | ".join(f"{seconds / row['gdjax']:.3g}x" for seconds in list(row.values())[1:])
-        print(f"| {name} | {row['gdjax'] * 1e3:.3g} ms | {ratios} |", flush=True)
-    compile_times = {who: statistics.median(firsts[n][who] - times[n][who] for n in times) for who in row}
-    print("\nMedian time to compile:", ", ".join(f"{who} {seconds:.2f} s" for who, seconds in compile_times.items()))
+        warm, first = measure(name, work, options.optimizer)
+        ratios = [quicker_loop(row) / row["gdjax"] for row in (warm, first)]
+        ratios += [warm[who] / warm["gdjax"] if who in warm else None for who in RIVALS]
+        cells = " | ".join("" if ratio is None else f"{ratio:.3g}x" for ratio in ratios)
+        print(f"| {name} | {warm['gdjax'] * 1e3:.3g} ms | {cells} |", flush=True)
+        times[name] = warm
     if options.chart:
         chart(times, options.chart)
 

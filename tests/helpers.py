@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gdjax.engine import pacing, strategy
+from gdjax._api import solve
+from gdjax._engine.chunks import ChunkSizer
+from gdjax._lowering import strategy
 
 ROOT = Path(__file__).parent.parent
 X = np.c_[np.ones(20), np.arange(1.0, 21)]
@@ -55,18 +57,23 @@ def by_hand(fun, x0, optimizer, steps):
 
 
 @contextlib.contextmanager
-def engine(platform="cpu", stretch=None, **overrides):
-    """Run with another platform's strategy, with fields of it replaced, or with stretches of one length."""
-    choose, paced = strategy.choose, pacing.Pacer.stretch
+def engine(platform="cpu", chunk=None, **overrides):
+    """Run with another platform's strategy, with fields of it replaced, or with chunks of one length."""
+    choose, paced = strategy.choose, ChunkSizer.length
 
     def forced(profile, lanes, _, *rest):
         return dataclasses.replace(choose(profile, lanes, platform, *rest), **overrides)
 
-    def length(pacer, now, lanes):
-        usual = paced(pacer, now, lanes)
-        return usual if stretch is None else min(usual, stretch)
+    def length(sizer, now):
+        usual = paced(sizer, now)
+        return usual if chunk is None else min(usual, chunk)
 
-    with mock.patch.object(strategy, "choose", forced), mock.patch.object(pacing.Pacer, "stretch", length):
+    with (
+        mock.patch.object(strategy, "choose", forced),
+        mock.patch.object(ChunkSizer, "length", length),
+        mock.patch.object(solve, "_CHEAP_SECONDS", np.inf),  # No callback is skipped on a slow machine.
+        mock.patch("gdjax._engine.group._BYTE_SECONDS", 0),  # Lanes are moved wherever that frees a tile.
+    ):
         yield
 
 

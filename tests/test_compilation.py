@@ -1,5 +1,6 @@
 """Never a stale answer, and no compilation that is not needed."""
 
+import functools
 import gc
 import weakref
 
@@ -12,13 +13,19 @@ import pytest
 from pytest import approx
 
 from gdjax import Record, minimize, over, stop, sweep
-from gdjax.engine import compiled
+from gdjax._lowering import compiled, strategy
 from tests.helpers import X, Y, bowl, line_fit, run_python
 
 
 def _with_custom_gradient(value):
     fun = jax.custom_jvp(lambda x: 0 * x)
     fun.defjvp(lambda primals, tangents: (0 * primals[0], 2 * (primals[0] - value) * tangents[0]))
+    return fun
+
+
+def _with_a_rule_around_relu(value):
+    fun = jax.custom_jvp(jax.nn.relu)
+    fun.defjvp(lambda primals, tangents: (fun(*primals), 2 * (primals[0] - value) * tangents[0]))
     return fun
 
 
@@ -38,6 +45,7 @@ def _through_a_callback(value):
         lambda value: jax.jit(lambda x: bowl(x - np.full(1, value))),
         lambda value: lambda x: jax.lax.cond(x < 99, jax.jit(lambda x: bowl(x - np.full(1, value))), bowl, x),
         _with_custom_gradient,
+        _with_a_rule_around_relu,
         _through_a_callback,
     ],
 )
@@ -121,7 +129,7 @@ def test_new_numbers_and_fresh_functions_do_not_compile(standard_promotion, no_c
 
 def test_the_objective_is_traced_once_a_call():
     chex.clear_trace_counter()
-    fun = chex.assert_max_traces(lambda x: bowl(x), n=1)
+    fun = chex.assert_max_traces(lambda x: bowl(jax.nn.relu(x + 1) - 1), n=1)
     assert sweep(fun, 1, learning_rate=[0.1, 0.2]).converged.all()
 
 
@@ -142,7 +150,32 @@ def test_the_cache_keeps_no_data_alive(wrap):
 
     reference = solve()
     gc.collect()
-    assert reference() is None and compiled.stages.cache_info().maxsize
+    assert reference() is None
+
+
+def test_the_cache_is_bounded_by_problems_whatever_their_widths(monkeypatch, no_compilation):
+    made = []
+    cache = functools.lru_cache(2)(lambda signature: made.append(compiled.Programs(signature)) or made[-1])
+    monkeypatch.setattr(compiled, "programs", cache)
+
+    def solve(power):
+        for lanes in (1, 9, 300):
+            sweep(lambda x: x**power, 1, learning_rate=np.full(lanes, 0.1), max_steps=1)
+
+    solve(2), solve(4)
+    with no_compilation():
+        solve(2)
+    oldest = weakref.ref(made[1])
+    solve(6), made.clear(), gc.collect()
+    assert oldest() is None
+
+
+def test_the_program_does_not_grow_with_the_leaves_but_for_the_objective(standard_promotion, monkeypatch):
+    sizes, choose = [], strategy.choose
+    monkeypatch.setattr(strategy, "choose", lambda *given: sizes.append(given[0].equations) or choose(*given))
+    for count in (10, 50):
+        minimize(lambda p: bowl(p[0]), [np.ones(3)] * count, optimizer=optax.adam(0.1), max_steps=1)
+    assert sizes[1] - sizes[0] <= 40
 
 
 def test_matrix_products_are_traced_at_full_precision():

@@ -1,5 +1,6 @@
 """Minibatches and keys."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +10,8 @@ from pytest import approx
 
 import gdjax
 from gdjax import Status, minimize, over, stop, sweep
-from gdjax._api.prepare import prepare
-from gdjax.engine.tile import take_apart
-from gdjax._api.options import SweepOptions
-from tests.helpers import batch_mean
+from gdjax._engine.group import Group
+from tests.helpers import batch_mean, engine
 
 KEY = jax.random.key(0)
 
@@ -86,10 +85,79 @@ def test_lanes_with_one_key_see_one_stream():
     assert runs.params[0] == runs.params[2] == approx(expected) != runs.params[1]
 
 
-def test_data_is_held_once():
+def test_data_is_held_once(monkeypatch):
+    begin, sizes = Group.begin, []
+    monkeypatch.setattr(Group, "begin", lambda g, b: begin(g, b) or sizes.extend(a[0].size for a in b.per_lane))
     stream = gdjax.minibatches(np.ones((5000, 3)), 8, over(jax.random.split(KEY, 50)))
-    call = prepare(SweepOptions(batch_mean, 0, args=stream, learning_rate=[0.1, 0.2]), 1, is_sweep=True)
-    assert max(leaf.values.size for leaf in take_apart(call.problems[0])[2]) == 100
+    sweep(batch_mean, 0, args=stream, learning_rate=[0.1, 0.2], max_steps=1)
+    assert max(sizes) == 2
+
+
+def _count_rows(rows):
+    def fun(w, batch):
+        jax.debug.callback(lambda: rows.append(len(batch)))
+        return batch_mean(w, batch)
+
+    return fun
+
+
+@pytest.mark.parametrize("options, passes", [({}, 1), ({"stop": None}, 1), ({"stop": stop.grad_norm(1e-5)}, 22)])
+def test_the_default_rule_passes_over_the_data_only_at_a_sign_of_convergence(options, passes):
+    rows, stream = [], gdjax.minibatches(np.arange(40.0), 4, KEY)
+    minimize(_count_rows(rows), 0, args=stream, learning_rate=0.1, max_steps=200, **options)
+    assert (rows.count(4), rows.count(40)) == (200, passes)
+
+
+@pytest.mark.parametrize("strategy", [{}, {"platform": "gpu"}, {"width": 1}], ids=str)
+def test_runs_that_wait_for_a_check_equal_their_single_runs(strategy):
+    def solve(call, rate):
+        stream = gdjax.minibatches(np.full(20, 3.0), 3, KEY)
+        return call(batch_mean, 0, args=stream, learning_rate=rate, max_steps=900, record=gdjax.Record(every=5))
+
+    rates = [1e-4, 0.01, 0.02, 0.05, 0.3]
+    with engine(chunk=50, **strategy):
+        runs = solve(sweep, rates)
+    assert runs.converged[-2:].all() and not runs.converged[0]
+    traced = jax.jit(lambda: solve(sweep, rates))()
+    for index, rate in enumerate(rates):
+        alone = solve(minimize, rate)
+        for run in (runs[index], traced[index]):
+            assert (run.status, run.steps) == (alone.status, alone.steps)
+            np.testing.assert_allclose(run.history.loss[: len(alone.history.loss)], alone.history.loss, 1e-3, 1e-9)
+
+
+@pytest.mark.parametrize("rows", [600, 601])
+@pytest.mark.parametrize("reduce", [jnp.mean, jnp.sum, lambda errors: 0.125 * jnp.sum(errors) / len(errors)])
+def test_a_pass_in_pieces_equals_one_call(x64, standard_promotion, monkeypatch, rows, reduce):
+    monkeypatch.setattr("gdjax._descent.loss._PIECE_BYTES", 1)
+    data = np.random.default_rng(0).normal(size=(rows, 3))
+
+    def fun(w, batch):
+        errors = (batch @ w - 1) ** 2
+        aux = errors.mean(), errors.max(), errors.sum(), jnp.sum(errors > 1), errors, jnp.sum(w)
+        return reduce(errors) + w @ w, aux
+
+    options = {"learning_rate": 1e-3, "max_steps": 5, "has_aux": True}
+    result = minimize(fun, np.zeros(3), args=gdjax.minibatches(data, 8, KEY), **options)
+    (loss, aux), grad = jax.value_and_grad(fun, has_aux=True)(result.params, data)
+    chex.assert_trees_all_close((result.loss, result.aux, result.grad_norm), (loss, aux, jnp.linalg.norm(grad)))
+
+
+@pytest.mark.parametrize("options", [{}, {"stop": None}, {"record": True}])
+def test_a_bad_row_anywhere_is_an_invalid_start(options):
+    stream = gdjax.minibatches(np.r_[np.ones(99), np.nan], 2, KEY)
+    result = minimize(batch_mean, 0, args=stream, learning_rate=0.1, **options)
+    assert (result.status, result.steps, result.params) == (Status.INVALID_START, 0, 0)
+
+
+def test_a_run_that_explodes_on_minibatches_ends_at_its_last_finite_point():
+    result = minimize(batch_mean, 1, args=gdjax.minibatches(np.zeros(6), 1, KEY), learning_rate=2.5)
+    assert result.status == Status.DIVERGED and (result.steps, result.params) == (31, -(4.0**31))
+
+
+def test_a_lucky_first_batch_is_not_the_start_that_the_end_is_compared_with():
+    stream = gdjax.minibatches(np.r_[np.zeros(500), 100], 2, KEY)
+    assert "too large" not in minimize(batch_mean, 0, args=stream, learning_rate=1e-3, max_steps=600).message
 
 
 def test_with_projection_and_keep_best():

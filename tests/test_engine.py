@@ -12,11 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gdjax
 from gdjax import Record, minimize, over, stop, sweep
-from gdjax.engine.profile import Profile
-from gdjax.engine.strategy import choose
-from gdjax.engine.team import Batch
-from tests.helpers import bowl, engine, himmelblau, output_of, run_python, start_python
+from gdjax._engine.batch import Batch
+from gdjax._engine.group import Group
+from gdjax._lowering import compiled
+from gdjax._lowering.profile import Profile
+from gdjax._lowering.strategy import choose
+from tests.helpers import batch_mean, bowl, engine, himmelblau, output_of, run_python, start_python
 
 STRATEGIES = [
     {},
@@ -31,12 +34,12 @@ STRATEGIES = [
 @pytest.mark.parametrize("optimizer", [None, optax.adam])
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 @settings(max_examples=4)
-@given(seed=st.integers(0, 99), stretch=st.sampled_from([1, 7, 32, 1000]), budget=st.integers(0, 200))
-def test_a_lane_equals_its_single_run(x64, standard_promotion, optimizer, strategy, seed, stretch, budget):
+@given(seed=st.integers(0, 99), chunk=st.sampled_from([1, 7, 32, 1000]), budget=st.integers(0, 200))
+def test_a_lane_equals_its_single_run(x64, standard_promotion, optimizer, strategy, seed, chunk, budget):
     starts, rates = np.random.default_rng(seed).uniform(-4, 4, (3, 2)), [0, 2e-3, 1e-2, 0.5]
     rule = stop.grad_norm(1e-3) | stop.loss_delta(1e-9, patience=40)
     options = {"optimizer": optimizer, "stop": rule, "max_steps": budget, "record": Record(every=3)}
-    with engine(stretch=stretch, **strategy):
+    with engine(chunk=chunk, **strategy):
         runs = sweep(himmelblau, over(starts), learning_rate=rates, **options)
     for i, j in np.ndindex(runs.shape):
         alone, lane = minimize(himmelblau, starts[i], learning_rate=rates[j], **options), runs[i, j]
@@ -81,8 +84,8 @@ def test_other_operations_equal_plain_vmap(x64, fun, lanes):
 
 
 def test_strategy_follows_the_problem_and_the_device():
-    def profile(work, footprint, own_product=0, is_simple=True):
-        return Profile(work, footprint, 0, own_product, is_simple, has_loop=False)
+    def profile(work, footprint, is_simple=True):
+        return Profile(work, footprint, 0, 0, 0, 50, has_convolution=False, is_simple=is_simple, has_loop=False)
 
     assert choose(profile(100, 500), 10**6, "cpu", 2, 2**30).one_kernel
     assert not choose(profile(100, 500, is_simple=False), 10**6, "cpu", 2, 2**30).elementwise
@@ -93,15 +96,15 @@ def test_strategy_follows_the_problem_and_the_device():
 
 
 def test_running_out_of_memory_retries_narrower(monkeypatch):
-    advance, widths = Batch.advance, []
+    advance, widths = Group.advance, []
 
-    def fussy(batch, *clock):
+    def fussy(group, batch, *clock):
         widths.append(batch.plan.width)
         if batch.plan.width > limit:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-        return advance(batch, *clock)
+        return advance(group, batch, *clock)
 
-    monkeypatch.setattr(Batch, "advance", fussy)
+    monkeypatch.setattr(Group, "advance", fussy)
     with engine("gpu", width=8):
         limit = 4
         assert sweep(bowl, over(np.ones(13)), learning_rate=0.25).steps.tolist() == [18] * 13
@@ -111,8 +114,49 @@ def test_running_out_of_memory_retries_narrower(monkeypatch):
             sweep(bowl, over(np.ones(13)), learning_rate=0.25)
 
 
+def test_states_stay_on_the_device_until_someone_reads_them(monkeypatch):
+    fetch, advance, fetched, donated = Batch.fetch, Group.advance, [], []
+
+    def spy(group, batch, *clock):
+        (params,) = batch.run.state.point.params
+        advance(group, batch, *clock)
+        donated.append(params.is_deleted())
+
+    monkeypatch.setattr(Batch, "fetch", lambda batch, tree: fetched.append(1) or fetch(batch, tree))
+    monkeypatch.setattr(Group, "advance", spy)
+    rates, counts = np.geomspace(1e-2, 0.4, 30), []
+    with engine("gpu", chunk=8, width=4):
+        runs = sweep(bowl, np.ones(5), learning_rate=rates, callback=lambda _: counts.append(len(fetched)))
+        assert runs.converged.all() and len(counts) > 20 and set(counts) == {0} and all(donated)
+        assert len(donated) < 0.6 * len(counts) * 8  # Ended lanes gave up their batches.
+        sweep(bowl, np.ones(5), learning_rate=rates, callback=lambda so_far: counts.append(so_far.steps.max()))
+    assert counts[-1] == runs.steps.max()
+
+
+def test_a_gpu_narrows_its_batch_as_lanes_end(x64):
+    rates = np.random.default_rng(0).permutation(np.geomspace(1e-2, 0.45, 5000))
+    with engine("gpu", chunk=32):
+        runs = sweep(bowl, 1, learning_rate=rates, stop=stop.grad_norm(1e-6))
+    assert np.array_equal(runs.steps, np.ceil(np.log(5e-7) / np.log(1 - 2 * rates)))
+
+
+def test_a_pass_over_the_data_is_no_part_of_the_steps_cost(monkeypatch):
+    seen = []
+    monkeypatch.setattr("gdjax._lowering.strategy.choose", lambda *given: seen.append(given[0]) or choose(*given))
+    for rows in (100, 100_000):
+        data = gdjax.minibatches(np.ones(rows), 10, jax.random.key(0))
+        minimize(batch_mean, 0, args=data, learning_rate=0.1, stop=stop.grad_norm(1), max_steps=1, record=True)
+    assert seen[0] == seen[1]
+
+
+def test_an_option_that_xla_dropped_costs_only_speed(monkeypatch):
+    monkeypatch.setattr(compiled, "_NO_LIBRARY", {"xla_cpu_gone": ""})
+    runs = sweep(lambda x: 3.25 * x**2, 1, learning_rate=[1 / 6.5, 9])
+    assert abs(runs.params[0]) < 1e-6 and runs.converged.tolist() == [True, False]
+
+
 def test_an_error_in_a_worker_reaches_the_caller(monkeypatch):
-    monkeypatch.setattr(Batch, "advance", lambda *_: 1 / 0)
+    monkeypatch.setattr(Group, "advance", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         sweep(bowl, over(np.ones(1000)), learning_rate=0.25)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("gdjax")]
@@ -130,34 +174,16 @@ def test_calls_from_several_threads_keep_their_own_settings():
     assert found == [(dtype, {float(dtype(index + 0.1))}) for index, dtype in enumerate(types)]
 
 
-def test_what_cannot_fit_is_refused_under_a_memory_cap():
-    code = """
-import resource, gdjax, jax, numpy as np
-resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
-axis = gdjax.over(np.linspace(0, 1, 20_000))
-for call in (
-    lambda: gdjax.sweep(lambda x: x**2, axis, learning_rate=axis),
-    lambda: gdjax.minimize(lambda x: x**2, 1, learning_rate=0.1, stop=None, max_steps=1e9, record=True),
-    jax.jit(lambda: gdjax.minimize(lambda x: x**2, 1, learning_rate=0.1, max_steps=1e9, record=True)),
-):
-    try:
-        call()
-    except ValueError as error:
-        print(error)"""
-    grid, history, traced = run_python("-c", code).splitlines()
-    assert "400,000,000 runs" in grid and "in parts" in grid
-    assert all("GB" in message and "every" in message for message in (history, traced))
-
-
 SWEEP = """
 import gdjax, numpy as np
-from gdjax.engine.team import Batch
-advance, work = Batch.advance, {}
-def counted(batch, now, until):
-    done = advance(batch, now, until)
-    work.setdefault(batch.device.id, []).append(int((done.output.here.step - now).sum()))
-    return done
-Batch.advance = counted
+from gdjax._engine.group import Group
+advance, work = Group.advance, {}
+def counted(group, batch, *clock):
+    before = batch.step.sum()
+    rows = advance(group, batch, *clock)
+    work.setdefault(batch.device.id, []).append(int(batch.step.sum() - before))
+    return rows
+Group.advance = counted
 rates = np.geomspace(1e-3, 0.4, 3000)
 exact = np.ceil(np.log(5e-4) / np.log(1 - 2 * rates))
 def solve(**options):

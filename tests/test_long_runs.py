@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import gdjax
 from gdjax import Halving, Status, minimize, over, stop, sweep
-from gdjax.engine.team import Batch
+from gdjax._engine.group import Group
 from tests.helpers import batch_mean, bowl, engine, output_of, rosenbrock, start_python
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -56,18 +56,19 @@ def test_resumed_from_a_file_equals_uninterrupted(tmp_path, name, first):
 
 @pytest.mark.parametrize("name", ["minibatches", "pruning"])
 @pytest.mark.parametrize("batches", [1, 4, 14])
-def test_an_interrupt_within_a_stretch_loses_nothing(monkeypatch, name, batches):
-    advance, calls = Batch.advance, []
+def test_an_interrupt_within_a_chunk_loses_nothing(monkeypatch, name, batches):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts without it.
+    advance, calls = Group.advance, []
 
-    def interrupting(batch, *clock):
+    def interrupting(group, batch, *clock):
         calls.append(1)
         if len(calls) == batches:
             signal.raise_signal(signal.SIGINT)
-        return advance(batch, *clock)
+        return advance(group, batch, *clock)
 
-    monkeypatch.setattr(Batch, "advance", interrupting)
-    monkeypatch.setattr("gdjax.engine.machine._cores", lambda: 1)
-    with engine(stretch=4, width=1, tiles=1):
+    monkeypatch.setattr(Group, "advance", interrupting)
+    monkeypatch.setattr("gdjax._engine.limits.cores", lambda: 1)
+    with engine(chunk=4, width=1, tiles=1):
         with pytest.raises(gdjax.Interrupted) as caught:
             _call(name, max_steps=400)
         assert Status.STOPPED in caught.value.result.status
@@ -77,7 +78,7 @@ def test_an_interrupt_within_a_stretch_loses_nothing(monkeypatch, name, batches)
 
 def test_snapshots_stay_as_they_were_and_can_be_resumed():
     snapshots = []
-    with engine(stretch=10):
+    with engine(chunk=10):
         whole = _call("schedule", max_steps=30, callback=snapshots.append)
     assert [snapshot.steps.tolist() for snapshot in snapshots] == [[10, 10], [20, 20], [30, 30]]
     assert snapshots[0][0].status == Status.RUNNING and snapshots[0][0].history.step.tolist() == [0, 3, 6, 9, 10]
@@ -171,6 +172,63 @@ def test_a_verdict_is_not_carried_over_to_another_problem(change, word):
     assert earlier.converged and minimize(**call, resume=earlier).params == earlier.params
     with pytest.raises(ValueError, match=f"resume does not fit this call: [^.]*{word}"):
         minimize(**call | change, resume=earlier)
+
+
+def test_resume_takes_only_the_missing_steps():
+    calls = []
+
+    def fun(x):
+        jax.debug.callback(lambda: calls.append(1))
+        return x**2
+
+    options = {"learning_rate": 1e-4, "stop": None}
+    earlier = minimize(fun, 1, max_steps=500, **options)
+    calls.clear()
+    assert minimize(fun, 1, max_steps=510, resume=earlier, **options).steps == 510 and 10 <= len(calls) <= 14
+
+
+def _noisy_ridge(penalties=(0.0, 0.01), ties=(1.0, 2.0), data=None, power=2, weight=1.25, rate=0.01, **more):
+    """At x0 = 0, neither the loss nor its gradient shows a change in any argument but the data."""
+    return sweep(
+        lambda w, batch, penalty, tie: batch_mean(w, batch) + weight * tie * penalty * w**power,
+        0,
+        args=(
+            gdjax.minibatches(np.arange(5000.0) / 7 if data is None else data, 8, jax.random.key(0)),
+            over(list(penalties), "penalty"),
+            over(list(ties), "penalty"),
+        ),
+        optimizer=optax.adam(rate),
+        **{"max_steps": 9} | more,
+    )
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+@pytest.mark.parametrize(
+    "change, word",
+    [
+        ({"penalties": (5.0, 10.0)}, "axis penalty"),
+        ({"ties": (1.0, 3.0)}, "args"),
+        ({"data": np.r_[np.arange(4999.0) / 7, 0]}, "args"),
+        ({"data": np.arange(5000.0)[::-1] / 7}, "args"),
+        ({"weight": 1.5}, "fun"),
+        ({"rate": 1.0}, "optimizer"),
+    ],
+)
+def test_the_record_shows_what_the_loss_does_not(upgraded, change, word):
+    earlier = _noisy_ridge()
+    if upgraded:
+        earlier.checkpoint["call"]["libraries"] = "older"
+    assert _noisy_ridge(resume=earlier, max_steps=12).steps.tolist() == [12, 12]
+    with pytest.raises(ValueError, match=f"resume does not fit this call: [^.]*{word}"):
+        _noisy_ridge(resume=earlier, **change)
+
+
+def test_other_operations_are_refused_and_rounded_data_is_not():
+    earlier = _noisy_ridge()
+    with pytest.raises(ValueError, match="fun differs"):
+        _noisy_ridge(resume=earlier, power=4)
+    rounded = np.nextafter(np.float32(np.arange(5000.0) / 7), np.float32(np.inf))
+    assert _noisy_ridge(resume=earlier, data=jnp.asarray(rounded), max_steps=12).steps.tolist() == [12, 12]
 
 
 def test_another_stream_is_refused():

@@ -97,7 +97,27 @@ def test_a_factory_takes_a_rate_for_each_leaf(x64):
     chex.assert_trees_all_close(result.params, expected, rtol=1e-6)
 
 
-def test_equinox_seeds_with_dropout_and_a_file(tmp_path):
+def test_dropout_draws_a_new_mask_at_every_step():
+    key, rule = jax.random.key(1), optax.adam(0.03)
+    model = eqx.nn.Sequential([eqx.nn.Linear(1, 8, key=key), eqx.nn.Dropout(0.5), eqx.nn.Linear(8, 1, key=key)])
+
+    def loss(model, key):
+        outputs = jax.vmap(lambda x, key: model(x, key=key))(INPUTS, jax.random.split(key, len(INPUTS)))
+        return jnp.mean((outputs - INPUTS) ** 2)
+
+    @eqx.filter_jit
+    def step(model, state, key):
+        updates, state = rule.update(eqx.filter_grad(loss)(model, key), state)
+        return eqx.apply_updates(model, updates), state
+
+    theirs, state = model, rule.init(eqx.filter(model, eqx.is_array))
+    for count in range(20):
+        theirs, state = step(theirs, state, jax.random.fold_in(key, count))
+    ours = minimize(loss, model, args=gdjax.keys(key), optimizer=rule, stop=None, max_steps=20).params
+    chex.assert_trees_all_close(eqx.filter(ours, eqx.is_array), eqx.filter(theirs, eqx.is_array), rtol=1e-3, atol=1e-5)
+
+
+def test_equinox_seeds_and_a_file(tmp_path):
     def make(key):
         return eqx.nn.Sequential([eqx.nn.MLP(1, 1, 8, 1, jnp.tanh, key=key), eqx.nn.Dropout(0.25, inference=True)])
 

@@ -3,6 +3,7 @@
 import ast
 import doctest
 import graphlib
+import inspect
 import re
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import gdjax
 from benchmarks import __main__ as suite
-from benchmarks import workloads
+from benchmarks import networks, workloads
 from tests.helpers import ROOT, run_python
 
 EXPECTED = {
@@ -27,6 +28,7 @@ EXPECTED = {
     "rosenbrock": ["CONVERGED after 26,033 steps"],
     "three_rates": ["learning_rate=0.15"],
 }
+LAYERS = ["_api", "_engine", "_lowering", "_results", "_descent", "_inputs", "_tracing"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
@@ -64,12 +66,19 @@ def test_the_benchmark_checks_answers(standard_promotion):
     assert suite.agreement(work, ours, np.asarray(others[0][0]) * 2, others[0][1]) == 0
 
 
+def test_the_network_benchmark_checks_answers(standard_promotion):
+    work = networks.load()["network, digits"]._replace(epochs=2, rates=np.array([0.01, 0.1]))
+    ours, *others = (call() for call in work.contenders().values())
+    assert [networks.agreement(ours, theirs) for theirs in (*others, 3 * ours)] == [1] * len(others) + [0]
+
+
 def _imports():
     paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "gdjax").rglob("*.py")}
     paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
 
     def imported(path):
-        for node in ast.walk(ast.parse(path.read_text())):
+        statements = ast.parse(path.read_text()).body  # Not those under `if TYPE_CHECKING`, which never run.
+        for node in statements:
             if isinstance(node, ast.ImportFrom):
                 yield from (full if (full := f"{node.module}.{a.name}") in paths else node.module for a in node.names)
             elif isinstance(node, ast.Import):
@@ -78,12 +87,24 @@ def _imports():
     return {name: set(imported(path)) & set(paths) for name, path in paths.items()}
 
 
-def test_imports_run_one_way():
-    graph, reach = _imports(), {}
-    for name in graphlib.TopologicalSorter(graph).static_order():  # Raises on a cycle.
-        reach[name] = graph[name].union(*(reach[used] for used in graph[name]))
-    above = {
-        name for name, used in reach.items() if any("engine" in module for module in used) and "engine" not in name
-    }
-    assert above == {"gdjax", "gdjax.api", "gdjax.benchmark", "gdjax.differentiate"}
-    assert not reach["gdjax.kernel"] & {"gdjax.call", "gdjax.result", "gdjax.runs"}
+def test_imports_run_down_the_layers():
+    def depth(name):
+        return next((index for index, layer in enumerate(LAYERS) if name.startswith(f"gdjax.{layer}")), -1)
+
+    graph = _imports()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 50  # This raises on a cycle.
+    assert [(name, used) for name in graph for used in graph[name] if depth(used) < depth(name)] == []
+    assert {name.split(".")[1] for name in graph if "." in name} == {*LAYERS, "benchmark", "plot", "steps", "stop"}
+
+
+@pytest.mark.parametrize("name", ["minimize", "sweep", "load", "over", "minibatches", "sharpness", "Record", "Halving"])
+def test_help_explains_every_argument(name):
+    entry = getattr(gdjax, name)
+    assert re.findall(r"^ {4}(\w+): ", inspect.getdoc(entry), re.M) == list(inspect.signature(entry).parameters)
+
+
+def test_the_entry_points_agree_on_their_defaults():
+    minimize, maximize, sweep = (inspect.signature(f).parameters for f in (gdjax.minimize, gdjax.maximize, gdjax.sweep))
+    assert minimize == maximize and all(
+        sweep[name].default == minimize[name].default for name in sweep.keys() & minimize
+    )

@@ -137,8 +137,9 @@ def test_a_steep_start_does_not_excuse_a_slow_valley():
 
 def test_a_large_loss_does_not_excuse_a_badly_scaled_fit():
     X = np.c_[np.ones(20), np.arange(20) * 100.0]
-    result = minimize(lambda w: jnp.mean((X @ w - X @ [50, 0.1]) ** 2), [0, 0], stop=stop.loss_delta(1e-3))
-    assert result.converged == (result.loss < 1)
+    options = {"learning_rate": 5e-7, "stop": stop.loss_delta(2e-3, patience=9)}  # The rate suits only the slope.
+    result = minimize(lambda w: jnp.mean((X @ w - X @ [50, 0.1]) ** 2), [0, 0], **options)
+    assert result.status == Status.STALLED and result.loss > 100
 
 
 def test_a_loss_that_stands_still_shows_no_change():

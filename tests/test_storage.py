@@ -1,7 +1,9 @@
 """Saved files."""
 
 import json
+import os
 import pickle
+import stat
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import pytest
 
 import gdjax
 from gdjax import minimize, over, stop, sweep
+from tests import saved_calls
 from tests.helpers import ROOT, bowl, start_python
 
 
@@ -36,6 +39,28 @@ def test_format_1_opens_and_resumes(standard_promotion):
     np.testing.assert_allclose(saved.aux["w"], _saved_call(max_steps=7).params["w"], rtol=1e-5)
     resumed, whole = _saved_call(max_steps=12, resume=saved), _saved_call(max_steps=12)
     np.testing.assert_allclose(resumed.history.loss, whole.history.loss, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", saved_calls.CALLS)
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_every_format_open_and_resume(standard_promotion, name, version):
+    call, saved = saved_calls.CALLS[name], gdjax.load(ROOT / "tests" / "data" / f"format-{version}-{name}.npz")
+    assert np.max(saved.steps) == saved_calls.STEPS and str(saved)
+    resumed, whole = call(max_steps=60, resume=saved), call(max_steps=60)
+    np.testing.assert_allclose(resumed.loss, whole.loss, rtol=1e-3, atol=1e-7)
+    if whole.history is not None:
+        np.testing.assert_allclose(resumed.history.loss, whole.history.loss, rtol=1e-3)
+    with pytest.raises(ValueError, match="resume does not fit"):
+        call(max_steps=60, resume=saved, scale=2)
+
+
+def test_saving_keeps_the_mode_and_syncs_the_folder(tmp_path, monkeypatch):
+    path, synced, fsync = tmp_path / "run.npz", [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(stat.S_ISDIR(os.fstat(file).st_mode)) or fsync(file))
+    path.touch()
+    path.chmod(0o640)
+    minimize(bowl, 1, learning_rate=0.1).save(path)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640 and synced == [False, True] and list(tmp_path.iterdir()) == [path]
 
 
 def test_round_trip_keeps_types_and_structure(tmp_path):
@@ -78,7 +103,7 @@ def test_bad_files_get_clear_errors(tmp_path):
         np.savez(path, **foreign)
         with pytest.raises(ValueError, match="no file that gdjax saved"):
             gdjax.load(path)
-    manifest = json.loads(arrays["manifest"].tobytes()) | {"version": 2}
+    manifest = json.loads(arrays["manifest"].tobytes()) | {"version": 3}
     np.savez(path, **arrays | {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)})
     with pytest.raises(ValueError, match="upgrade gdjax"):
         gdjax.load(path)

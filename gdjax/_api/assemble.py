@@ -1,5 +1,6 @@
 """From the engine's flat report to the fields of a result, in the user's own structures."""
 
+from types import ModuleType
 from typing import TypeVar
 
 import jax
@@ -47,8 +48,10 @@ def fields_of_report(job: Job, report: Report, curves: History | Log | None, end
             curves = curves.history(np.array(0))
     elif curves is not None:
         curves = structured(on_grid(curves))
-    where = jnp.where if is_traced(report) else np.where
-    report = report._replace(cause=where(report.cause == Cause.RUNNING.value, np.int32(ending), report.cause), end=None)
+    xp: ModuleType = jnp if is_traced(report) else np
+    report = report._replace(
+        cause=xp.where(report.cause == Cause.RUNNING.value, np.int32(ending), report.cause), end=None
+    )
     report, fixed = on_grid((report, layout.fixed and grid.by_lane(layout.fixed, np.arange(grid.size))))
     params = layout.tree(report.params, fixed)
     return {

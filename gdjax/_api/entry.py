@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from typing import Literal, ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import optax
@@ -23,8 +23,8 @@ from gdjax._results.runs import Sweep
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Rates = optax.ScalarOrSchedule | Sequence[object] | dict[str, object] | ArrayTree
-Optimizer = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Rates: TypeAlias = optax.ScalarOrSchedule | Sequence[object] | dict[str, object] | ArrayTree
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 
 
 def _lists_keywords(entry: Callable[P, T]) -> Callable[P, T]:

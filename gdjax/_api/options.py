@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import jax
 import numpy as np
@@ -71,5 +71,5 @@ class Options:
     def checked_max_steps(self) -> int:
         """The budget may be traced, unless it sizes a history or an unrolled loop."""
         if is_traced(self.max_steps) and not self.record and self.differentiate != "unrolled":
-            return self.max_steps  # type: ignore[return-value]
+            return cast(int, self.max_steps)
         return checks.count("max_steps", self.max_steps)

@@ -105,7 +105,7 @@ def cut_up(batch: Loss, streams: list[Stream], trace_rows: Callable[[list[int]],
     is_loss_mean, *is_mean = _means(batch, streams, size)
     if rows < 2 * size * max(batches, 1) or not is_loss_mean:
         return WholeData(None, loss_on(rows), None, rows, rows, ())
-    size *= batches if batches >= 4 else 1  # A slightly larger piece does not repay tracing the function again.
+    size *= batches if batches >= 32 else 1  # A slightly larger piece does not repay tracing the function again.
     # Pieces of one size need the function to be compiled only once.
     size = next((near for near in range(size, size // 2, -1) if rows % near == 0), size)
     last = loss_on(size + rows % size) if rows % size else None
@@ -121,7 +121,7 @@ class _Kind(IntEnum):
 
 
 def _means(batch: Loss, streams: list[Stream], size: int) -> list[bool]:
-    """Whether the loss, and each leaf of `aux`, is a mean over the rows. Averaging a sum or a maximum would be wrong."""
+    """Whether the loss and each leaf of `aux` is a mean over the rows. Nothing else may be averaged."""
 
     def kind(eqn: JaxprEqn, kinds: list[_Kind]) -> _Kind:
         highest = max(kinds, default=_Kind.CONSTANT)

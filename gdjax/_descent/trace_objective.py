@@ -41,7 +41,7 @@ def trace_objective(
     def arguments(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> list[object]:
         (fixed, filled), drawn = structure.fill(inputs), iter(draws)
         values = (next(drawn) if arg is None else arg.array if isinstance(arg, _Concrete) else arg for arg in filled)
-        return [layout.tree(params, fixed), *args_def.unflatten(values)]
+        return [layout.tree(params, fixed), *jax.tree.unflatten(args_def, values)]
 
     def value(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> Value:
         loss, aux = _loss_and_aux(fun(*arguments(inputs, params, draws)), has_aux)
@@ -86,7 +86,7 @@ def _batch_of(stream: Minibatches, rows: int) -> ArrayTree:
 
 
 def _is_data(leaf: object) -> bool:
-    """Whether to trace a leaf of `args`. Whole numbers stay Python's, so that they can size an array or steer an `if`."""
+    """Whether to trace a leaf. Whole numbers stay Python's, so that they can size an array or steer an `if`."""
     return isinstance(leaf, float | complex) or (is_array(leaf) and not isinstance(leaf, np.integer | np.bool_))
 
 

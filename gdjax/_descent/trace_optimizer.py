@@ -45,7 +45,7 @@ def trace_optimizer(
     examples, inputs = jax.tree.flatten(jax.tree.map(example, (bound, objective, point._replace(aux=[]))))
     # Given plain numbers, one of optax's own factories captures nothing that could change, so it is traced only once.
     is_plain = all(isinstance(leaf, Swept | int | float) for leaf in jax.tree.leaves(settings))
-    is_fixed = is_plain and optimizer is getattr(optax, getattr(optimizer, "__name__", ""), None)
+    is_fixed = is_plain and optimizer is vars(optax).get(getattr(optimizer, "__name__", ""))
     key = tuple(map(type, structure.slots)), jax.enable_x64.value, jax.default_matmul_precision.value
     try:
         tracer = _trace_once if is_fixed else _trace

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 
 from gdjax._descent.run import Run
 from gdjax._descent.status import Cause
+from gdjax._inputs.checks import LARGEST_COUNT
 from gdjax._lowering.strategy import Strategy
 from gdjax._tracing.trees import Leaves
 
@@ -29,21 +30,30 @@ class Batch:
     cause: np.ndarray = field(init=False)
     step: np.ndarray = field(init=False)
     loss: np.ndarray = field(init=False)
+    live: np.ndarray = field(init=False)
+    busy_tiles: int = field(init=False)  # The tiles that have a live lane.
+    clock: int = field(init=False)  # The step of the live lane that is furthest behind.
     per_lane: Leaves | None = None  # The lanes' swept values, if they are small enough to keep.
 
     @property
-    def live(self) -> np.ndarray:
-        return self.cause == Cause.RUNNING.value
-
-    @property
     def current(self) -> Run:
+        """The state, with the host's causes."""
         cause = np.full(self.plan.capacity, Cause.BUDGET, np.int32)
         cause[: len(self.lanes)] = self.cause
-        return self.run.with_cause(cause)  # type: ignore[arg-type]
+        return self.run.with_cause(cast(Array, cause))
 
     def store(self, run: Run, progress: Sequence[Array | np.ndarray]) -> None:
         self.run = run
-        self.cause, self.step, self.loss = map(np.array, self.fetch(list(progress)))
+        cause, self.step, self.loss = (np.asarray(values)[: len(self.lanes)] for values in progress)
+        self.set_cause(cause)
+
+    def set_cause(self, cause: np.ndarray) -> None:
+        self.cause, self.live = cause, cause == Cause.RUNNING.value
+        self.busy_tiles = int(np.count_nonzero(self.by_tile(np.logical_or, self.live)))
+        self.clock = int(self.step[self.live].min(initial=LARGEST_COUNT))
+
+    def by_tile(self, combine: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return combine.reduceat(values, np.arange(0, len(values), self.plan.width))
 
     def padded(self, values: np.ndarray) -> np.ndarray:
         """One value for each row of the state, from one for each lane."""
@@ -62,8 +72,7 @@ def regroup(old: list[Batch], shares: list[tuple[Strategy, np.ndarray]], on_host
     for plan, places in shares:
         batch = Batch(plan, old[0].device, lanes[places])
         rows = batch.padded(places)
-        run = take(pool, rows) if pool else _take_on_device(old, rows)
-        batch.store(run, take(progress, places))
+        batch.store(take(pool, rows) if pool else _take_on_device(old, rows), take(progress, places))
         new.append(batch)
     return new
 
@@ -73,14 +82,33 @@ def concatenate(trees: list[T]) -> T:
 
 
 def take(tree: T, rows: np.ndarray) -> T:
-    return jax.tree.map(lambda leaf: leaf.take(rows, axis=0), tree)
+    """Those rows of each leaf. The mode only saves NumPy a check."""
+    return jax.tree.map(lambda leaf: leaf.take(rows, axis=0, mode="clip"), tree)
 
 
-def in_lane_order(lanes: np.ndarray, tree: T) -> T:
-    """`tree`, which has a row for each of `lanes`, with its rows sorted by lane."""
-    rows = np.full(lanes.max() + 1, -1)
-    rows[lanes] = np.arange(len(lanes))
-    return take(tree, rows[rows >= 0])
+def in_lane_order(parts: list[tuple[np.ndarray, T]]) -> tuple[np.ndarray, T]:
+    """Join pairs of lanes and trees with a row for each, sorted by lane."""
+    is_present = np.zeros(max(lanes.max(initial=0) for lanes, _ in parts) + 1, bool)
+    for lanes, _ in parts:
+        is_present[lanes] = True
+    every, place = np.flatnonzero(is_present), np.cumsum(is_present) - 1
+    places = [place[lanes] for lanes, _ in parts]
+
+    def join(*leaves: np.ndarray) -> np.ndarray:
+        whole = np.empty((len(every), *leaves[0].shape[1:]), leaves[0].dtype)
+        for rows, leaf in zip(places, leaves, strict=True):
+            if leaf.size:
+                _as_items(whole)[rows] = _as_items(leaf)
+        return whole
+
+    return every, jax.tree.map(join, *(tree for _, tree in parts))
+
+
+def _as_items(array: np.ndarray) -> np.ndarray:
+    """NumPy moves opaque items many times faster than short rows."""
+    if array.ndim == 1:
+        return array
+    return np.ascontiguousarray(array).reshape(len(array), -1).view(f"V{array[0].nbytes}")[:, 0]
 
 
 def _take_on_device(old: list[Batch], rows: np.ndarray) -> Run:

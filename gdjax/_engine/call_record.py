@@ -18,7 +18,7 @@ from gdjax._inputs.data import Minibatches, is_stream
 from gdjax._results.version import __version__
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Code, Program
-from gdjax._tracing.trees import example, is_array, is_key, values_of
+from gdjax._tracing.trees import Swept, example, is_array, is_key
 
 CallRecord = dict[str, str | np.ndarray]
 
@@ -86,7 +86,7 @@ def _is_program(part: object) -> bool:
 
 def _numbers(tree: object) -> np.ndarray:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, int | float) or is_array(leaf)]
-    arrays = (np.asarray(values_of(leaf)) for leaf in leaves if not is_key(leaf))
+    arrays = (np.asarray(leaf.values if isinstance(leaf, Swept) else leaf) for leaf in leaves if not is_key(leaf))
     return np.concatenate([np.zeros(0), *(array.ravel().real.astype(float) for array in arrays)])
 
 

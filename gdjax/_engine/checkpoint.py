@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._descent.history import History, Log
-from gdjax._descent.kernel import State
-from gdjax._descent.objective import Evaluation
-from gdjax._descent.run import Epochs, Iterate, Run
+from gdjax._descent.run import Iterate, Run
 from gdjax._engine import call_record, digest
-from gdjax._engine.batch import concatenate, in_lane_order, take
+from gdjax._engine.batch import in_lane_order, take
 from gdjax._engine.call_record import CallRecord
 from gdjax._engine.group import Group
 from gdjax._engine.rows import RowBuffer
@@ -33,28 +31,34 @@ class Checkpoint(TypedDict):
 _BLAMED = {"params": "x0", "aux": "aux", "optimizer": "optimizer", "stop": "stop", "record": "record"}
 
 
-def _names(run: Run) -> Run:
-    """A tree like `run`, with the file's name in place of each part. The names must never change."""
-
-    def named(kind: Callable[..., object], *names: object) -> object:
-        return kind(*names)
-
-    best, fallback = (named(Iterate, f"{p}_step", f"{p}_params", f"{p}_loss") for p in ("best", "fallback"))
-    return named(  # type: ignore[return-value]
-        Run,
-        named(State, named(Evaluation, "step", "params", "loss", "gradient", "aux"), "optimizer", "stop", "cause"),
-        "previous_params",
-        "start_loss",
-        "start_grad_norm",
-        run.best and best,
-        "cycle",
-        run.epochs and named(Epochs, fallback, "top_speed", "next_check"),
-    )
-
-
 def _fields(run: Run) -> Fields:
-    names, treedef = jax.tree.flatten(_names(run))
-    return dict(zip(names, map(jax.tree.leaves, treedef.flatten_up_to(run)), strict=True))
+    """The run's leaves in their order, grouped under the file's names. The names must never change."""
+    (point, opt_state, stop_state, cause), epochs = run.state, run.epochs
+
+    def iterate(prefix: str, kept: Iterate | None) -> dict[str, object]:
+        return (
+            {f"{prefix}_step": kept.step, f"{prefix}_params": kept.params, f"{prefix}_loss": kept.loss} if kept else {}
+        )
+
+    parts = {
+        "step": point.step,
+        "params": point.params,
+        "loss": point.loss,
+        "gradient": point.grad,
+        "aux": point.aux,
+        "optimizer": opt_state,
+        "stop": stop_state,
+        "cause": cause,
+        "previous_params": run.previous,
+        "start_loss": run.initial_loss,
+        "start_grad_norm": run.initial_grad_norm,
+        **iterate("best", run.best),
+        "cycle": run.cycle_snapshot,
+        **iterate("fallback", epochs.fallback if epochs else None),
+        "top_speed": epochs and epochs.top_speed,
+        "next_check": epochs and epochs.next_check,
+    }
+    return {name: jax.tree.leaves(part) for name, part in parts.items()}
 
 
 def capture(scheduler: Scheduler, record: CallRecord) -> Callable[[], Checkpoint]:
@@ -63,7 +67,7 @@ def capture(scheduler: Scheduler, record: CallRecord) -> Callable[[], Checkpoint
         scheduler.machine.gather_lists([(batch.lanes, batch.fetch(batch.current)) for batch in group.batches])
         for group in scheduler.groups
     ]
-    return lambda: {"call": record, "states": [_fields(in_lane_order(*concatenate(parts))) for parts in groups]}
+    return lambda: {"call": record, "states": [_fields(in_lane_order(parts)[1]) for parts in groups]}
 
 
 def restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome) -> None:

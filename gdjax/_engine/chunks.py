@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from gdjax._descent import epochs
-from gdjax._engine.group import Group, busy_tiles
+from gdjax._engine.group import Group
 
 _CALL_SECONDS = 0.25  # Ctrl-C should wait no longer than this for a device.
 _CHUNK_SECONDS = 0.5  # The progress bar and the callback should wait no longer than this.
-_SYNC_SECONDS = 5e-4  # A sync costs about this, and moving lanes costs `_BYTE_SECONDS` for each byte.
-_BYTE_SECONDS = 1e-9
+_SYNC_SECONDS = 5e-4  # A sync costs about this, besides moving lanes.
 _OPERATION_SECONDS = 1e-9  # This cautious guess sizes the first chunk.
 
 
@@ -22,9 +21,11 @@ class ChunkSizer:
     def length(self, now: int) -> int:
         group, plan = self.group, self.group.plan
         lanes = sum(int(np.count_nonzero(batch.live)) for batch in group.batches)
-        busy = [busy_tiles(batch) for batch in group.batches]
+        busy = [batch.busy_tiles for batch in group.batches]
         pace, tiles = group.pace or self._guess_pace(), math.ceil(sum(busy) / group.machine.workers)
-        sync_steps = (_SYNC_SECONDS + _BYTE_SECONDS * lanes * group.run_bytes) / (pace * tiles)
+        sync_steps = (_SYNC_SECONDS + group.seconds_to_move([b for b in group.batches if b.busy_tiles])) / (
+            pace * tiles
+        )
         limits = [
             _CALL_SECONDS / (pace * max(busy)),
             max(_CHUNK_SECONDS / (pace * tiles), 10 * sync_steps if group.spills else 0),

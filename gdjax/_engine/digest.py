@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ _ROUNDINGS = 100  # Data that was computed on another machine may differ by a fe
 def digests(tree: object) -> np.ndarray:
     """A row `(value, tolerance)` for each array or float in `tree`."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf) or isinstance(leaf, float | complex)]
-    return np.array([_digest(values_of(leaf)) for leaf in leaves], float).reshape(-1, 2)
+    return np.array([_digest(values_of(cast(jax.Array, leaf))) for leaf in leaves], np.float64).reshape(-1, 2)
 
 
 def agree(first: np.ndarray, second: np.ndarray) -> bool:
@@ -33,7 +34,7 @@ def _digest(leaf: jax.Array) -> tuple[float, float]:
         if np.isfinite(size):
             return _project(numbers), _ROUNDINGS * float(jnp.finfo(widened(dtype)).eps) * size
     with np.errstate(over="ignore"):
-        return zlib.crc32(array.astype(dtype, copy=False).view(np.uint8)), 0
+        return zlib.crc32(array.astype(dtype, copy=False).view(np.uint8).data), 0
 
 
 def _project(numbers: np.ndarray, level: int = 0) -> float:

@@ -3,27 +3,27 @@
 import math
 import time
 from dataclasses import replace
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
-from jax import Array
 
 from gdjax._descent.history import History
 from gdjax._descent.report import Report
 from gdjax._descent.run import Run
-from gdjax._engine import batch as batches
-from gdjax._engine.batch import Batch
+from gdjax._engine.batch import Batch, regroup
 from gdjax._engine.job import Job
 from gdjax._engine.machine import Machine
 from gdjax._lowering import compiled, strategy
-from gdjax._lowering.compiled import Signature, Stage
+from gdjax._lowering.compiled import Progress, Signature, Stage
 from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import take_apart
 from gdjax._tracing.trees import Leaves, byte_count
 
+T = TypeVar("T")
 Rows = tuple[np.ndarray, History]  # New rows of history, and the lane of each.
 
-_WORTH_REGROUPING = 0.9  # Lanes are moved if a step would then take at most this share of its time.
+_BYTE_SECONDS = 5e-10  # Moving a byte of state takes about this long.
 
 
 class Group:
@@ -52,19 +52,23 @@ class Group:
         shares, devices = _interleave(lanes, plan, machine.workers), machine.devices
         self.batches = [Batch(plan, devices[index % len(devices)], share) for index, share in enumerate(shares)]
 
-    def compact(self) -> None:
-        """Move the live lanes of each device into fewer tiles, where that saves enough."""
+    def compact(self, length: int) -> None:
+        """Move the live lanes of each device into fewer tiles, if a chunk of `length` steps repays the move."""
         if self.plan.capacity == 1:
             return
         workers = max(self.machine.workers // len(self.machine.devices), 1)
         for device in self.machine.devices:
-            mine = [batch for batch in self.batches if batch.device == device]
-            busy = [busy_tiles(batch) * batch.plan.width for batch in mine]
-            live = sum(np.count_nonzero(batch.live) for batch in mine)
+            old = [b for b in self.batches if b.device == device and (b.busy_tiles or len(b.lanes) < b.plan.capacity)]
+            busy, live = [b.busy_tiles * b.plan.width for b in old], sum(np.count_nonzero(b.live) for b in old)
             plan = self.plan.for_lanes(math.ceil(live / workers))
-            after = math.ceil(live / plan.width / workers) * plan.width
-            if live and after < _WORTH_REGROUPING * max(sum(busy) / workers, *busy):
-                self._regroup([b for b in mine if b.live.any() or len(b.lanes) < b.plan.capacity], plan, workers)
+            # These count the lanes that the busiest worker steps, ended ones in busy tiles included.
+            before, after = max(sum(busy) / workers, *busy, 0), math.ceil(live / plan.width / workers) * plan.width
+            saving = (before - after) / old[0].plan.width * self.pace * length if live else 0
+            if after < 0.9 * before and saving > self.seconds_to_move(old):
+                self._regroup(old, plan, workers)
+
+    def seconds_to_move(self, batches: list[Batch]) -> float:
+        return _BYTE_SECONDS * self.run_bytes * sum(batch.plan.capacity for batch in batches)
 
     def narrow(self) -> bool:
         """After running out of memory, halve the batches and keep them on the host. Returns whether that was new."""
@@ -87,7 +91,7 @@ class Group:
         shares += [(self.plan, ended[at : at + self.plan.capacity]) for at in range(0, len(ended), self.plan.capacity)]
         # A CPU's memory is the host's, and NumPy moves it with nothing to compile.
         with jax.enable_x64(self.programs.signature.x64):
-            new = batches.regroup(old, shares, on_host=self.spills or not self.plan.shrinks)
+            new = regroup(old, shares, on_host=self.spills or not self.plan.shrinks)
         self.batches = [batch for batch in self.batches if batch not in old] + new
 
     def compile(self, stages: list[Stage], chosen: list[Batch]) -> None:
@@ -95,16 +99,13 @@ class Group:
             self.programs.compile(stages, plan, device)
 
     def begin(self, batch: Batch) -> Rows | None:
-        (run, row), progress = self._call("begin", batch, self._by_lane(self.job.x0, batch))
-        self._store(batch, run, progress)
+        row = self._update("begin", batch, self._by_lane(self.job.x0, batch))[0]
         return row and (batch.lanes, batch.fetch(row))
 
     def advance(self, batch: Batch, until: int, length: int) -> Rows | None:
-        before, run, started = batch.step, batch.current, time.perf_counter()
-        (run, rows), progress = self._call("advance", batch, run, np.int32(until), np.int32(length))
-        seconds = time.perf_counter() - started
-        self._store(batch, run, progress)
-        if tile_steps := _by_tile(np.maximum, batch, batch.step - before).sum():
+        before = batch.step
+        rows, seconds = self._update("advance", batch, batch.current, np.int32(until), np.int32(length))
+        if tile_steps := batch.by_tile(np.maximum, batch.step - before).sum():
             self.pace = seconds / tile_steps
         if (recorder := self.problem.recorder) is None:
             return None
@@ -114,7 +115,7 @@ class Group:
         return batch.lanes[lane], jax.tree.map(lambda column: column[lane, row], batch.fetch(rows))
 
     def confirm(self, batch: Batch) -> None:
-        self._store(batch, *self._call("confirm", batch, batch.current))
+        self._update("confirm", batch, batch.current)
 
     def whole_loss(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The batch's live lanes and their losses."""
@@ -124,14 +125,19 @@ class Group:
         x0 = self._by_lane(self.job.x0, batch)
         return batch.lanes, batch.fetch(self._call("finish", batch, batch.current, x0)[0])
 
-    def _store(self, batch: Batch, run: Run, progress: list[Array]) -> None:
+    def _update(self, stage: Stage, batch: Batch, *inputs: object) -> tuple[History | None, float]:
+        """Run a stage that changes the state. Returns its rows of history, and its seconds without any copying."""
+        started = time.perf_counter()
+        (run, rows), progress = cast(tuple[tuple[Run, History | None], Progress], self._call(stage, batch, *inputs))
+        seconds = time.perf_counter() - started
         batch.store(jax.device_get(run) if self.spills else run, progress)
+        return rows, seconds
 
     def _by_lane(self, leaves: Leaves, batch: Batch) -> Leaves:
         with jax.enable_x64(self.programs.signature.x64):
             return self.job.grid.by_lane(leaves, batch.padded(batch.lanes))
 
-    def _call(self, stage: Stage, batch: Batch, *inputs: object):  # type: ignore[no-untyped-def]
+    def _call(self, stage: Stage, batch: Batch, *inputs: object) -> tuple[T, Progress]:
         per_lane = batch.per_lane or self._by_lane(self._per_lane, batch)
         with jax.enable_x64(self.programs.signature.x64):
             # Swept data that many lanes have in common would take far more memory by lane than it does by axis.
@@ -141,14 +147,6 @@ class Group:
             output, _ = program(self._shared[batch.device], per_lane, *inputs)
         jax.block_until_ready(output[1] or output[0])
         return output
-
-
-def busy_tiles(batch: Batch) -> int:
-    return int(np.count_nonzero(_by_tile(np.logical_or, batch, batch.live)))
-
-
-def _by_tile(combine: np.ufunc, batch: Batch, values: np.ndarray) -> np.ndarray:
-    return combine.reduceat(values, np.arange(0, len(values), batch.plan.width))
 
 
 def _interleave(lanes: np.ndarray, plan: Strategy, workers: int) -> list[np.ndarray]:

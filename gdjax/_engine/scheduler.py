@@ -1,5 +1,6 @@
 """The host's loop: advance all live lanes by a chunk of steps, close the gaps that ended lanes left, and sync."""
 
+import collections
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,7 +15,7 @@ from gdjax._descent.status import HAS_FAILED, Cause
 from gdjax._engine import limits
 from gdjax._engine.batch import Batch, concatenate, in_lane_order
 from gdjax._engine.chunks import ChunkSizer
-from gdjax._engine.group import Group
+from gdjax._engine.group import Group, Rows
 from gdjax._engine.job import Job
 from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor, Summary
@@ -61,8 +62,7 @@ class Scheduler:
         """Run to the end. Returns what ended the lanes that were still running."""
         max_steps, has_advanced = self.job.max_steps, False
         while True:
-            behind = min((int(b.step.min(where=b.live, initial=max_steps)) for b in self.batches), default=max_steps)
-            now = min(self.machine.gather(behind))
+            now = min(self.machine.gather(min([max_steps, *(batch.clock for batch in self.batches)])))
             if has_advanced:
                 self.monitor.sync(self._summary, is_last=now == max_steps)
             if now == max_steps:
@@ -77,17 +77,17 @@ class Scheduler:
         """One chunk for all live lanes. `now` is the step of the last of them, and none passes step `until`."""
 
         def is_due(batch: Batch) -> bool:
-            return bool(np.any(batch.live & (batch.step < until)))
+            return batch.clock < until
 
         def work(group: Group, length: int, batch: Batch) -> None:
             if not self.monitor.cause() and (rows := group.advance(batch, until, length)):
                 new_rows.append(rows)
 
-        groups, new_rows = [group for group in self.groups if any(map(is_due, group.batches))], []  # type: ignore[var-annotated]
-        for group in groups:
-            group.compact()
+        new_rows: list[Rows] = []
+        groups = [group for group in self.groups if any(map(is_due, group.batches))]
         length = min((self._sizers[group].length(now) for group in groups), default=0)
         for group in groups:
+            group.compact(length)
             self._run(group, "advance", functools.partial(work, group, length), is_due)
             if group.problem.is_lazy:
                 self._run(group, "confirm", group.confirm, lambda batch: Cause.PENDING in batch.cause)
@@ -97,7 +97,7 @@ class Scheduler:
     def report(self) -> tuple[Report, Log | None]:
         """The report on all lanes, in the grid's order, and their history."""
         mine = [part for group in self.groups for part in self._run(group, "finish", group.finish)]
-        report = in_lane_order(*concatenate(self.machine.gather_lists(mine)))
+        report = in_lane_order(self.machine.gather_lists(mine))[1]
         if report.end is None:
             return report, None
         return report, Log(*concatenate(list(filter(None, self.machine.gather(self.rows.contents())))), report.end)
@@ -110,14 +110,25 @@ class Scheduler:
             due = list(filter(is_due, group.batches))
             try:
                 group.compile([stage], due)
-                if len(due) == 1:
-                    return [work(due[0])]
-                futures = [self._pool.submit(work, batch) for batch in due]
-                wait(futures)
-                return [future.result() for future in futures]
+                return self._in_threads(work, due)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error) or not group.narrow():
                     raise
+
+    def _in_threads(self, work: Callable[[Batch], T], batches: list[Batch]) -> list[T]:
+        """Each worker takes the next batch that is free. This thread is one of them, which saves waking another."""
+        queue = iter(batches)
+
+        def drain() -> list[T]:
+            return [work(batch) for batch in queue]
+
+        helpers = [self._pool.submit(drain) for _ in range(min(self.machine.workers, len(batches)) - 1)]
+        try:
+            results = drain()
+        finally:
+            collections.deque(queue, 0)  # After an error, the helpers take no further batch.
+            wait(helpers)
+        return results + [result for helper in helpers for result in helper.result()]
 
     def _cut(self, prune: Halving, now: int) -> bool:
         """Prune, unless that was done at this step before an interruption. Returns whether any lane ended."""
@@ -127,15 +138,14 @@ class Scheduler:
         mine = []
         for group in self.groups:
             if group.problem.has_minibatches:  # The state has only a batch's loss.
-                mine += self._run(group, "whole_loss", group.whole_loss, lambda batch: batch.live.any())
+                mine += self._run(group, "whole_loss", group.whole_loss, lambda batch: batch.busy_tiles > 0)
             else:
                 mine += [(batch.lanes[batch.live], batch.loss[batch.live]) for batch in group.batches]
-        lanes, losses = concatenate(self.machine.gather_lists(mine))
-        lanes, losses = in_lane_order(lanes, (lanes, losses))
+        lanes, losses = in_lane_order(self.machine.gather_lists(mine))
         is_loser = np.zeros(self.job.grid.size, bool)
         is_loser[lanes[prune.losers(losses.astype(float))]] = True
         for batch in self.batches:
-            batch.cause[is_loser[batch.lanes]] = Cause.PRUNED
+            batch.set_cause(np.where(is_loser[batch.lanes], np.int32(Cause.PRUNED), batch.cause))
         return bool(is_loser.any())
 
     def _summary(self) -> Summary:
@@ -146,4 +156,4 @@ class Scheduler:
         return Summary(int(step.min(where=is_live, initial=step.max())), int(np.sum(~is_live)), len(cause), best)
 
     def _history_is_full(self) -> Cause:
-        return Cause.MEMORY if self.rows.bytes > limits.history_bytes() else Cause.RUNNING
+        return Cause.MEMORY if self.rows.bytes and self.rows.bytes > limits.history_bytes() else Cause.RUNNING

@@ -67,7 +67,7 @@ def _advance(tile: Tile, run: Run, until: Array) -> tuple[Run, History | None]:
     def one_round(carry: tuple[Run, History | None]) -> tuple[Run, History | None]:
         before = carry[0].step
         run, rows = tile.advance(carry[0], until, until)
-        run = lax.cond(jnp.any(run.state.cause == Cause.PENDING.value), tile.confirm, lambda run: run, run)
+        run = lax.cond(jnp.any(run.state.cause == Cause.PENDING.value), tile.confirm, lambda run: (run, None), run)[0]
 
         def newer(new: Array, old: Array) -> Array:
             assert rows is not None

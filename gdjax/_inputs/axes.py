@@ -78,7 +78,13 @@ class Grid:
         if not any(isinstance(leaf, Over) for leaf in jax.tree.leaves(tree)):
             return tree
         if type(tree) is dict:  # Axes keep the order in which they were written, where JAX would sort the keys.
-            return cast(T, {key: self.mark(value, f"{default}.{key}".lstrip(".")) for key, value in tree.items()})
+            return cast(
+                T,
+                {
+                    key: self.mark(value, f"{default}.{key}".lstrip("."))
+                    for key, value in cast(dict[str, object], tree).items()
+                },
+            )
         children, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda child: child is not tree)
         names = (f"{default}.{jax.tree_util.keystr(path, simple=True)}".lstrip(".") for path, _ in children)
         return jax.tree.unflatten(treedef, map(self.mark, (child for _, child in children), names))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import jax
 from jax import Array, ShapeDtypeStruct, lax
@@ -20,7 +20,7 @@ from gdjax._tracing.program import full_precision
 from gdjax._tracing.trees import Leaves, byte_count, example
 
 Stage = Literal["begin", "advance", "confirm", "whole_loss", "finish"]  # The methods of `Tile`.
-_Options = dict[str, str | int | bool]
+_Options = dict[str, str | int]
 
 CACHED_PROBLEMS = 32
 _WIDE_VECTORS: _Options = {"xla_cpu_prefer_vector_width": 512}
@@ -80,7 +80,8 @@ class Programs:
         if not missing:
             return
         with ThreadPoolExecutor(2) as pool, full_precision():
-            futures = [pool.submit(self._lower(s, plan, device).compile, _options(s, plan, device)) for s in missing]
+            # Each stage is compiled while the next is lowered.
+            futures = [pool.submit(_compile, self._lower(s, plan, device), _options(s, plan, device)) for s in missing]
             for stage, future in zip(missing, futures, strict=True):
                 try:
                     self._compiled[stage, plan, device] = future.result()
@@ -104,25 +105,29 @@ class Programs:
 programs = functools.lru_cache(CACHED_PROBLEMS)(Programs)
 
 
+def _compile(lowered: jax.stages.Lowered, options: _Options) -> jax.stages.Compiled:
+    return lowered.compile(cast(dict[str, str | bool], options))
+
+
 def _options(stage: Stage, plan: Strategy, device: jax.Device) -> _Options:
     if device.platform != "cpu":
         return {}
-    options = _WIDE_VECTORS | (_NO_LIBRARY if plan.one_kernel or (plan.elementwise and plan.width > 1) else {})
+    options = _WIDE_VECTORS | ({} if plan.library and not plan.one_kernel else _NO_LIBRARY)
     if plan.brief_ends and stage in ("begin", "finish"):
         return options | {_LEVEL: 0}
-    return options if plan.elementwise else options | {_LEVEL: 1}  # Only the rewrite's long loops gain from more.
+    return options | {_LEVEL: 1} if plan.library and not plan.elementwise else options  # More only compiles longer.
 
 
 def _over_tiles(stage: Callable[..., object], definition: ProblemDef, plan: Strategy) -> Callable[..., object]:
     def over_tiles(shared: Leaves, per_lane: Leaves, *inputs: object) -> tuple[object, Progress | None]:
         scalars = [value for value in inputs if getattr(value, "shape", None) == ()]
 
-        def one(lanes: tuple[Leaves, ...]) -> object:
-            return stage(Tile(definition, lanes[0], shared, plan), *lanes[1:], *scalars)
+        def one(lanes: tuple[Leaves, tuple[object, ...]]) -> object:
+            return stage(Tile(definition, lanes[0], shared, plan), *lanes[1], *scalars)
 
-        lanes = per_lane, *inputs[: len(inputs) - len(scalars)]
+        lanes = per_lane, inputs[: len(inputs) - len(scalars)]
         if plan.tiles == 1:
-            output = one(lanes)  # type: ignore[arg-type]
+            output = one(lanes)
         else:
             tiles = jax.tree.map(lambda leaf: leaf.reshape(plan.tiles, plan.width, *leaf.shape[1:]), lanes)
             output = jax.tree.map(lambda leaf: leaf.reshape(plan.capacity, *leaf.shape[2:]), lax.map(one, tiles))

@@ -16,16 +16,12 @@ class _Masked(Problem):
         return select(self.moves, Problem.apply_updates(self, params, updates), params)
 
 
-def at_step(run: Run, now: Array) -> Run:
-    """The run with the tile's clock in place of its own step count."""
-    return run._replace(state=run.state._replace(point=run.state.point._replace(step=now)))
-
-
 def step(problem: Problem, run: Run, moves: Array, now: Array, counters: dict[int, Array]) -> Run:
-    """`counters` replace those places of the optimizer's state."""
+    """All lanes share the clock `now`, and `counters`, which replace those places of the optimizer's state."""
     opt_state = [counters.get(index, leaf) for index, leaf in enumerate(run.state.opt_state)]
     masked = _Masked(problem.objective, problem.optimizer, problem.rule, problem.recorder, problem.keep_best, moves)
-    moved = guarded.step(masked, at_step(run._replace(state=run.state._replace(opt_state=opt_state)), now))
+    state = run.state._replace(point=run.state.point._replace(step=now), opt_state=opt_state)
+    moved = guarded.step(masked, run._replace(state=state))
     # The parameters are masked already. Without noise, so are the loss and the gradient that follow from them.
     new, old = moved.state.point, run.state.point
     point = old._replace(params=new.params) if problem.objective.streams else new._replace(step=old.step)

@@ -25,6 +25,7 @@ class Strategy:
     elementwise: bool = False  # Whether lanes go on the last axis, through `LanesLast`.
     rows_last: bool = False  # Whether the rows of a batch go on the last axis, through `with_rows_last`.
     one_kernel: bool = False  # Whether to ask XLA for a single function.
+    library: bool = False  # Whether XLA may call its library of kernels, which pays for large products.
     eager: bool = True  # Whether to look for a live lane at every step, which the cheapest steps cannot afford.
     block: int = 1  # The masked steps between two tests of the loop's condition.
     rows: int = 0  # The rows of history that one call can return.
@@ -60,17 +61,20 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
 def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) -> Strategy:
     is_small = profile.work <= _SMALL_WORK and profile.equations <= _SMALL_PROGRAM
     if profile.is_simple and is_small and (lanes == 1 or profile.footprint * _VECTOR_WIDTH <= 4 * _CACHE_BYTES):
-        width, tiles = (1, 1) if lanes == 1 else (_VECTOR_WIDTH, 1 if lanes <= 256 else 16 if lanes <= 8192 else 64)
-        return Strategy(width, tiles, elementwise=True, one_kernel=True, eager=lanes == 1 or profile.work > 128)
+        tiles = next((count for count in (1, 16, 64) if lanes <= 2 * count * _VECTOR_WIDTH), 128)
+        return Strategy(
+            1 if lanes == 1 else _VECTOR_WIDTH, tiles, elementwise=True, one_kernel=True, eager=profile.work > 128
+        )
     has_own_matrices = profile.lane_product > jaxprs.SMALL_PRODUCT
     if profile.is_simple and has_own_matrices and profile.footprint >= profile.equations * _OPERATION_BYTES // 16:
         # One lane fills the vectors by itself, and the rewrite keeps the data's transposes out of the loop.
-        return Strategy(1, min(share, 16) if profile.footprint <= _CACHE_BYTES else 1, elementwise=True)
+        return Strategy(1, min(share, 16) if profile.footprint <= _CACHE_BYTES else 1, elementwise=True, library=True)
     width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
     if has_own_matrices or has_minibatches or width < 16:
         # Take enough lanes for each operation to repay its launch. Convolutions are slower when they are batched.
         width = min(share, _power_of_two(_OPERATION_BYTES * profile.equations // profile.footprint), 256)
-        return Strategy(1 if profile.has_convolution else width, rows_last=0 < profile.widest_layer <= _NARROW_LAYER)
+        is_narrow = 0 < profile.widest_layer <= _NARROW_LAYER
+        return Strategy(1 if profile.has_convolution else width, rows_last=is_narrow, library=True)
     if profile.is_simple and width >= 32:  # Shorter rows of lanes do not pay.
         return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
     return Strategy(width // 4)

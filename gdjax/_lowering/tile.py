@@ -45,8 +45,8 @@ class Tile:
     def begin(self, x0: Leaves) -> tuple[Run, History | None]:
         return self._outward(self._each(guarded.start, self._inward(x0)))
 
-    def confirm(self, run: Run) -> Run:
-        return self._outward(self._each(guarded.confirm, self._inward(run)))
+    def confirm(self, run: Run) -> tuple[Run, None]:
+        return self._outward(self._each(guarded.confirm, self._inward(run))), None
 
     def whole_loss(self, run: Run) -> Array:
         def loss(problem: Problem, run: Run) -> Array:
@@ -97,26 +97,31 @@ class Tile:
     def _steps(self, carry: _Carry, end: Array) -> _Carry:
         """Step until the clock reads `end`. If the carry has a history, each step adds a row."""
         plan = self.plan
+        is_lone = plan.width == plan.block == 1  # Such a run is its own clock, and the loop ends when it does.
+
+        def clock(carry: _Carry) -> Array:
+            return carry[1].step.reshape(()) if is_lone else carry[0]
 
         def step(carry: _Carry) -> _Carry:
             now, run, rows = carry
-            is_due = jnp.bool_(True) if plan.block == 1 else now < end
-            run, now = self._step(run, now, is_due), now + is_due.astype(jnp.int32)
+            if is_lone:
+                run = self._each(guarded.step, run)
+            else:
+                is_due = jnp.bool_(True) if plan.block == 1 else now < end
+                run, now = self._masked_step(run, now, is_due), now + is_due.astype(jnp.int32)
             if rows is not None:
-                rows = self._write(
-                    rows, self._each(lambda problem, run: report.row(problem, run.state.point), run), now
-                )
+                row = self._each(lambda problem, run: report.row(problem, run.state.point), run)
+                rows = self._write(rows, row, clock((now, run, None)))
             return now, run, rows
 
-        return lax.while_loop(
-            lambda carry: (carry[0] < end) & (carry[1].running.any() if plan.eager else True),
+        carry = lax.while_loop(
+            lambda carry: (clock(carry) < end) & (carry[1].running.any() if plan.eager or is_lone else True),
             step if plan.block == 1 else lambda carry: lax.fori_loop(0, plan.block, lambda _, c: step(c), carry),
             carry,
         )
+        return clock(carry), *carry[1:]
 
-    def _step(self, run: Run, now: Array, is_due: Array) -> Run:
-        if self.plan.width == self.plan.block == 1:  # A lone run needs no mask, since the loop ends when it does.
-            return self._each(lambda problem, run: guarded.step(problem, masking.at_step(run, now)), run)
+    def _masked_step(self, run: Run, now: Array, is_due: Array) -> Run:
         moves = run.running & (run.step == now) & is_due
         # Lanes that move agree on the optimizer's counters, so what follows from them is computed once.
         counters = {

@@ -53,23 +53,22 @@ def _state(old: _Fields) -> _Fields:
 
 
 def _call(settings: list[_Settings]) -> dict[str, object]:
-    """What format 1 knew of the call. It had one table of settings for each optimizer."""
-
-    def constants(prefix: str) -> np.ndarray:
-        return np.unique(np.concatenate([v for table in settings for k, v in table.items() if k.startswith(prefix)]))
-
-    first = settings[0]
-    keep_best, sign = first["keep_best or maximize"]
-    call: dict[str, object] = {
-        "maximize": str(sign < 0),
-        "keep_best": str(keep_best > 0),
-        "record every": str(int(first["record"][0])),
-        "args epoch": str(int(first["the size of the minibatches"][0])),
-        "stop rules": first["the kind of stop"].astype(np.uint8).tobytes().decode(),
-        "stop numbers": first["stop"],
-        "project given": str(first["project"][0] > 0),
-        "project constants": constants("project of "),
-        "optimizer constants": constants("optimizer, learning_rate or hyperparams of "),
-    }
-    is_plain_descent = first["optimizer or learning_rate"][0] > 0
-    return call | {"learning_rate numbers": first["learning_rate or hyperparams"]} if is_plain_descent else call
+    """What format 1 knew of the call. It had a table of numbers for each optimizer, in which any may be missing."""
+    call: dict[str, object] = {}
+    for name, numbers in settings[0].items():
+        if name == "keep_best or maximize":
+            call |= {"keep_best": str(numbers[0] > 0), "maximize": str(numbers[1] < 0)}
+        elif name in ("record", "the size of the minibatches"):
+            call["record every" if name == "record" else "args epoch"] = str(int(numbers[0]))
+        elif name == "the kind of stop":
+            call["stop rules"] = numbers.astype(np.uint8).tobytes().decode()
+        elif name == "stop":
+            call["stop numbers"] = numbers
+        elif name == "project":
+            call["project given"] = str(numbers[0] > 0)
+        elif name == "optimizer or learning_rate" and numbers[0]:  # This marked plain descent at fixed rates.
+            call["learning_rate numbers"] = settings[0]["learning_rate or hyperparams"]
+        elif " of jax " in name:
+            key = "project constants" if name.startswith("project") else "optimizer constants"
+            call[key] = np.unique(np.concatenate([table[name] for table in settings]))
+    return call

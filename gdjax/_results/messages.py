@@ -117,8 +117,8 @@ def _budget_advice(result: "Result") -> str:
 
 
 def _stall_advice(result: "Result") -> str:
-    leaves = [leaf for leaf in jax.tree.leaves(result.params) if is_array(leaf) and not is_key(leaf)]
-    leaves = [np.asarray(leaf) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    arrays = [leaf for leaf in jax.tree.leaves(result.params) if is_array(leaf) and not is_key(leaf)]
+    leaves = [np.asarray(leaf) for leaf in arrays if jnp.issubdtype(leaf.dtype, jnp.inexact)]
     coarsest = max((jnp.finfo(leaf.dtype) for leaf in leaves), key=lambda info: float(info.eps))
     size = math.hypot(*(np.linalg.norm(np.abs(leaf).astype(float)) for leaf in leaves))
     stride, start_norm = float(result.evidence["stride"]), float(result.evidence["start_norm"])

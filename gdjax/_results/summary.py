@@ -107,7 +107,7 @@ def _grid_advice(runs: "Sweep", axis: str) -> list[str]:
         quickest = np.unravel_index(np.where(is_tied, runs.steps, np.inf).argmin(), runs.shape)
         winner, label = quickest, "best" if quickest == winner else "quickest"
     dimension = list(runs.axes).index(axis)
-    line = runs.status[(*winner[:dimension], slice(None), *winner[dimension + 1 :])][order]
+    line = np.moveaxis(runs.status, dimension, -1)[winner[:dimension] + winner[dimension + 1 :]][order]
     place = int(np.flatnonzero(order == winner[dimension])[0])
     subject = f"The {label} {axis}, {brief(rates[order[place]])},"
     if place == len(rates) - 1:

@@ -8,12 +8,13 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gdjax._tracing import jaxprs
@@ -59,8 +60,9 @@ def _cut(pack: Array, shapes: Shapes) -> Leaves:
     if len(shapes) == 1:
         return [pack]
     sizes = list(map(math.prod, shapes))
-    parts = lax.split(pack, sizes, pack.ndim - 1) if is_traced(pack) else np.split(pack, np.cumsum(sizes[:-1]), -1)
-    return [part.reshape(pack.shape[:-1] + shape) for part, shape in zip(parts, shapes, strict=True)]  # type: ignore[misc]
+    xp: ModuleType = jnp if is_traced(pack) else np
+    parts = xp.split(pack, np.cumsum(sizes[:-1]), axis=-1)
+    return [part.reshape(pack.shape[:-1] + shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 class _View(NamedTuple):

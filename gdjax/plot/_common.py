@@ -33,12 +33,15 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def legend(ax: Axes, entries: dict[str, Artist], **options: object) -> None:
+def legend(ax: Axes, entries: dict[str, Artist], beside: bool = False, title: str | None = None) -> None:
     """Given explicitly, so that a label may begin with an underscore."""
-    if entries:
+    handles, labels = list(entries.values()), list(map(plain, entries))
+    if entries and beside:
         ax.legend(
-            list(entries.values()), list(map(plain, entries)), **{"fontsize": "small", "framealpha": 0.9} | options
+            handles, labels, title=title, fontsize="small", loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False
         )
+    elif entries:
+        ax.legend(handles, labels, title=title, fontsize="small", framealpha=0.9)
 
 
 def scale_for(values: np.ndarray, ratio: float) -> str:

@@ -17,15 +17,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MARKS = {Status.CONVERGED: "o", Status.MAX_STEPS: ".", Status.STALLED: "s", Status.STOPPED: "v", Status.RUNNING: ">"}
-_STAR = {
-    "marker": "*",
-    "s": 190,
-    "color": "gold",
-    "edgecolor": "black",
-    "linewidth": 0.7,
-    "zorder": 5,
-    "clip_on": False,
-}
 _FAILED = "0.85"
 
 
@@ -54,11 +45,22 @@ def sweep(runs: Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
     if np.isfinite(costs).any():
         best = runs.best(by=y)
         height = best.setting[shown[1]] if is_map else float(getattr(best, y))
-        entries["best run"] = ax.scatter(best.setting[shown[0]], height, **_STAR)
+        entries["best run"] = ax.scatter(
+            np.asarray(best.setting[shown[0]]),
+            np.asarray(height),
+            190,
+            "gold",
+            marker="*",
+            edgecolor="black",
+            linewidth=0.7,
+            zorder=5,
+            clip_on=False,
+        )
     ax.set(xlabel=common.plain(shown[0]), xscale=_axis_scale(runs, shown[0]))
     ax.autoscale_view(scaley=False)
-    beside = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "frameon": False}
-    common.legend(ax, entries, **{"loc": "upper right"} if is_map else beside)
+    common.legend(ax, entries, beside=not is_map)
+    if is_map and (legend := ax.get_legend()):
+        legend.set_loc("upper right")  # Finding the best place on a mesh is slow.
     return ax
 
 
@@ -84,7 +86,8 @@ def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], r
     count = grouped.shape[1]
     if count > 20:
         raise ValueError(f"plot.sweep would draw {count} lines: index the sweep first, as in runs[:, 0].")
-    entries, marks = {}, {}
+    entries: dict[str, Artist] = {}
+    marks: dict[str, Artist] = {}
     for index in range(count):
         colour, values = f"C{index % 10}", grouped[:, index]
         middle = np.median(values, axis=1)
@@ -92,9 +95,8 @@ def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], r
         (drawn,) = ax.plot(x, np.where(is_shown, sign * middle, np.nan), color=colour)
         if count > 1:
             others = analysis.other_settings(runs, [*shown, *repeats], index)
-            entries[next(iter(others.values())) if analysis.is_labels(list(others.values())) else settings(others)] = (
-                drawn
-            )
+            labels = list(others.values())
+            entries[labels[0] if analysis.is_labels(labels) else settings(others)] = drawn
         if values.shape[1] > 1:
             worst = np.where(np.isfinite(values), values, -np.inf).max(axis=1)
             ax.fill_between(x, sign * values.min(axis=1), sign * worst, is_shown, color=colour, alpha=0.2, linewidth=0)

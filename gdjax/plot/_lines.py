@@ -14,9 +14,10 @@ from gdjax.plot import _common as common
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.typing import LineStyleType
 
 _MOST_CURVES = 300
-_STYLES = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))]
+_STYLES: list[LineStyleType] = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))]
 
 
 def curves(source: Result | Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
@@ -28,13 +29,13 @@ def curves(source: Result | Sweep, y: str = "loss", *, ax: Axes | None = None) -
     series = [_series(run, y) for run in runs]
     ax = common.axes(ax)
     colours, entries = common.colour_runs(ax, source, runs)
-    axes = source.axes if isinstance(source, Sweep) else {}
-    styled = [name for name, values in axes.items() if analysis.is_labels(values) and analysis.rate_axes(source)]
+    axes = source.axes if isinstance(source, Sweep) and analysis.rate_axes(source) else {}
+    styled = [(name, list(values)) for name, values in axes.items() if analysis.is_labels(values)]
     for run, (steps, values), colour in zip(runs, series, colours, strict=True):
-        style = "-"
-        for name in styled[:1]:
-            style = _STYLES[axes[name].index(run.setting[name]) % len(_STYLES)]
-            entries[run.setting[name]] = common.line("0.3", style)
+        style = _STYLES[0]
+        for name, labels in styled[:1]:
+            style = _STYLES[labels.index(label := str(run.setting[name])) % len(_STYLES)]
+            entries[label] = common.line("0.3", style)
         if run.status == Status.DIVERGED:
             style, entries["diverged"] = ":", common.line("0.3", ":")
         width = 1.6 if len(runs) <= 12 else 1.0 if len(runs) <= 60 else 0.6

@@ -75,7 +75,7 @@ def _sample(fun: Callable[..., object], params: object, args: object, has_aux: b
     vector, unravel = as_real_vector(leaves)
     mesh = np.stack(np.meshgrid(*ticks), axis=-1).astype(vector.dtype)
 
-    def height(point: np.ndarray) -> np.ndarray:
+    def height(point: jax.Array) -> jax.Array:
         return objective.evaluate_whole(unravel(point), jnp.int32(0)).loss
 
     heights = np.asarray(jax.lax.map(height, mesh.reshape(-1, len(ticks)), batch_size=_SAMPLES), float)
@@ -114,10 +114,10 @@ def basins(runs: Sweep, tol: float = 1e-3, *, ax: Axes | None = None) -> Axes:
     patch, entries = common.library("patches").Patch, {}
     for minimum, colour in zip(minima, _PALETTE, strict=False):
         point = analysis.as_rows(minimum.params, 1)[0]
-        ax.scatter(*point, 110, "white", marker="*", edgecolor="black", linewidth=0.7, zorder=3)
+        ax.scatter(point[0], point[1], 110, "white", marker="*", edgecolor="black", linewidth=0.7, zorder=3)
         entries[f"({point[0]:.4g}, {point[1]:.4g})"] = patch(color=colour)
     if not runs.converged.all():
         entries["did not converge"] = patch(color="0.9")
     ax.set(xlabel="start, parameter 0", ylabel="start, parameter 1")
-    common.legend(ax, entries, title="minimum", loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+    common.legend(ax, entries, title="minimum", beside=True)
     return ax
