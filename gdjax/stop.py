@@ -16,6 +16,7 @@ __all__ = [
     "Check",
     "Point",
     "Rule",
+    "at_minimum",
     "grad_norm",
     "loss_above",
     "loss_below",
@@ -26,12 +27,22 @@ __all__ = [
 ]
 
 
+def at_minimum(rtol: Numeric | Over | None = None) -> Rule:
+    """Converged at a local minimum, whatever the units of the loss and of each parameter. This is the default rule.
+
+    Args:
+        rtol: How far each parameter may be from the minimum, relative to its size. By default a run goes on to 1e-4
+            in float32 and 1e-7 in float64, and one that can get no nearer has converged within 50 times that.
+    """
+    return criteria.AtMinimum(None if rtol is None else checks.real("rtol", rtol))
+
+
 def grad_norm(tol: Numeric | Over, *, rtol: Numeric | Over = 0, ord: float = 2) -> Rule:
     """Converged when the gradient's norm is at most `tol + rtol * the start's norm`. `ord` is 1, 2 or inf."""
     if ord not in (1, 2, math.inf):
         raise ValueError(f"ord must be 1, 2 or inf, not {ord!r}.")
     relative = None if isinstance(rtol, int | float) and rtol == 0 else checks.real("rtol", rtol)
-    return criteria.GradNorm(checks.real("tol", tol), relative, ord, is_default=False)
+    return criteria.GradNorm(checks.real("tol", tol), relative, ord)
 
 
 def loss_delta(tol: Numeric | Over, *, rtol: Numeric | Over = 0, patience: int | Over = 1) -> Rule:

@@ -50,7 +50,12 @@ def fields_of_report(job: Job, report: Report, curves: History | Log | None, end
         curves = structured(on_grid(curves))
     xp: ModuleType = jnp if is_traced(report) else np
     report = report._replace(
-        cause=xp.where(report.cause == Cause.RUNNING.value, np.int32(ending), report.cause), end=None
+        cause=xp.where(
+            (report.cause == Cause.RUNNING.value) | (report.cause >= Cause.PENDING.value),
+            np.int32(ending),
+            report.cause,
+        ),
+        end=None,
     )
     report, fixed = on_grid((report, layout.fixed and grid.by_lane(layout.fixed, np.arange(grid.size))))
     params = layout.tree(report.params, fixed)

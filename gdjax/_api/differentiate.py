@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gdjax._descent import guarded, rules
+from gdjax._descent import guarded, reviews, rules
 from gdjax._descent.criteria import LossLevel
 from gdjax._descent.history import History
 from gdjax._descent.objective import Evaluation, Objective, probe, probe_rate
@@ -72,15 +72,19 @@ def _unrolled(problem: Problem, x0: Leaves, max_steps: int) -> Report:
     def step(run: Run, now: Array) -> Run:
         run = guarded.step(problem, run)
         run, _ = guarded.sync(problem, run, now + 1, has_arrived=run.step > now)
-        if not problem.is_lazy:
+        return settled(run)
+
+    def settled(run: Run) -> Run:
+        if not problem.is_reviewed:
             return run
-        is_pending = run.state.cause == Cause.PENDING.value
-        return lax.cond(is_pending, lambda run: guarded.confirm(problem, run), lambda run: run, run)
+        return lax.cond(run.is_pending, lambda run: reviews.review(problem, run, x0), lambda run: run, run)
 
     def chunk(run: Run, first: Array) -> Run:
         return lax.scan(while_running(step), run, first + jnp.arange(span, dtype=jnp.int32))[0]
 
-    run, _ = lax.scan(while_running(chunk), guarded.start(problem, x0)[0], jnp.arange(0, max_steps, span, jnp.int32))
+    run, _ = lax.scan(
+        while_running(chunk), settled(guarded.start(problem, x0)[0]), jnp.arange(0, max_steps, span, jnp.int32)
+    )
     return report(problem, run, x0, differentiable=True)
 
 

@@ -7,7 +7,7 @@ from typing import Literal, cast
 import jax
 import numpy as np
 
-from gdjax._descent.criteria import GradNorm
+from gdjax._descent.criteria import AtMinimum
 from gdjax._descent.history import Record
 from gdjax._descent.rules import Rule
 from gdjax._engine.prune import Halving
@@ -15,7 +15,7 @@ from gdjax._inputs import checks
 from gdjax._results.result import Outcome
 from gdjax._tracing.trees import is_traced
 
-DEFAULT_RULE = GradNorm(checks.real("tol", 1e-5), None, ord=2, is_default=True)
+DEFAULT_RULE = AtMinimum(rtol=None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -162,7 +162,7 @@ def _mark_thresholds(rule: Rule | None, grid: Grid) -> Rule | None:
 
 
 def _ready_rule(rule: Rule, objective: Objective, point: Evaluation, layout: Layout, aux: Structure[ArrayTree]) -> Rule:
-    rule = rules.traced(rule, Point(*point, None, objective.sign), layout, aux)
+    rule = rules.traced(rule, Point(*point, None, None, objective.sign), layout, aux)
     # A pass over the whole data is worth many single draws.
     return rules.Confirmed(rule, 8 if objective.whole_data else 100) if objective.has_keys else rule
 

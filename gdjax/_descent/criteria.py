@@ -2,16 +2,56 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array
 
+from gdjax._descent.finding import Finding, Tolerances
 from gdjax._descent.rules import Builtin, Check, Point, Rule
-from gdjax._descent.status import Status
+from gdjax._descent.status import Cause, Status
 from gdjax._tracing.norms import norm, norm_within
 from gdjax._tracing.trees import node, select, static, widened
+
+_SLACK = 1000  # A change rule's run has converged if at most this many of its thresholds are left.
+
+
+class Reviewed(Builtin):
+    """A rule that fires as `PENDING`, and gives its verdict once the point has a finding."""
+
+
+@node
+class AtMinimum(Reviewed):
+    """The state is the gradient norm at which to ask for the next review."""
+
+    rtol: Array | None
+    name = "at_minimum"
+
+    def init(self, point: Point) -> ArrayTree:
+        start = norm(point.grad)
+        info = jnp.finfo(start.dtype)
+        return jnp.clip(start * self._tolerances(point, start)[0] / 10, info.tiny, info.max)
+
+    def check(self, state: ArrayTree, point: Point) -> Check:
+        threshold = cast(Array, state)
+        if (finding := point.finding) is None:
+            return Check(norm_within(point.grad, threshold) & (threshold > 0), Cause.PENDING)
+        tight, loose = self._tolerances(point, threshold)
+        limit = jnp.where(finding.is_stuck, loose, tight)
+        return Check(finding.error <= limit, Status.CONVERGED, finding.error, limit)
+
+    def revise(self, state: ArrayTree, point: Point) -> ArrayTree:
+        """Near a minimum, the gradient shrinks in proportion to the error."""
+        threshold, finding = cast(Array, state), cast(Finding, point.finding)
+        share = jnp.clip(self._tolerances(point, threshold)[0] / finding.error / 2, 1e-3, 0.5)
+        return jnp.minimum(threshold, share * norm(point.grad))
+
+    def _tolerances(self, point: Point, like: Array) -> tuple[Array, Array]:
+        default = Tolerances.of(point.params, point.loss)
+        tight, loose = (default.tight, default.loose) if self.rtol is None else (self.rtol, self.rtol)
+        return jnp.asarray(tight).astype(like.dtype), jnp.asarray(loose).astype(like.dtype)
 
 
 @node
@@ -19,12 +59,7 @@ class GradNorm(Builtin):
     tol: Array
     rtol: Array | None
     ord: float = static()
-    is_default: bool = static()
     name = "grad_norm"
-
-    @property
-    def is_lazy(self) -> bool:
-        return self.is_default
 
     def init(self, point: Point) -> ArrayTree:
         if self.rtol is None:
@@ -34,7 +69,7 @@ class GradNorm(Builtin):
 
     def check(self, state: ArrayTree, point: Point) -> Check:
         measure = norm(point.grad, self.ord)
-        limit = self.tol.astype(measure.dtype) if state is None else self.tol.astype(measure.dtype) + state
+        limit = self.tol.astype(measure.dtype) + (0 if state is None else cast(Array, state))
         return Check(norm_within(point.grad, limit, self.ord), Status.CONVERGED, measure, limit)
 
 
@@ -69,16 +104,12 @@ class _Memory(NamedTuple):
     change: Array
     limit: Array
     quiet_steps: Array
-    start_norm: Array
-    last_norm: Array
-    factor: Array
-    flat_below: Array
     largest_update: Array | None
 
 
 @node
-class SmallChange(Builtin):
-    """The rules that watch a change. A small change is convergence only where the gradient is small too."""
+class SmallChange(Reviewed):
+    """The rules that watch a change. A small change is convergence only near a minimum, and otherwise a stall."""
 
     tol: Array
     rtol: Array
@@ -92,41 +123,37 @@ class SmallChange(Builtin):
         """The change, the size that `rtol` refers to, and the next reference."""
         raise NotImplementedError
 
+    def remainder(self, finding: Finding) -> Array:
+        """The change that is left until the minimum."""
+        return finding.gain
+
     def init(self, point: Point) -> ArrayTree:
         reference = self.reference(point)
-        unknown = jnp.full_like(self.compare(reference, point)[0], jnp.nan)
-        # After Gill, Murray and Wright: near a minimum, a change of tol goes with a gradient of about tol^(1/3).
-        size = norm(point.grad)
-        tol = jnp.maximum(self.tol.astype(size.dtype), self.rtol.astype(size.dtype))
-        factor = jnp.minimum(jnp.cbrt(jnp.maximum(tol, float(jnp.finfo(point.loss.dtype).eps))), 0.1)
-        return _Memory(reference, unknown, unknown, jnp.int32(0), size, size, factor, factor, point.update_norm)
+        unknown = jnp.full_like(self.compare(reference, point)[0], jnp.inf)
+        return _Memory(reference, unknown, unknown, jnp.int32(0), point.update_norm)
 
     def update(self, state: ArrayTree, point: Point) -> ArrayTree:
-        change, size, reference = self.compare(state.reference, point)
+        last = cast(_Memory, state)
+        change, size, reference = self.compare(last.reference, point)
         limit = self.tol.astype(change.dtype) + self.rtol.astype(change.dtype) * size
-        quiet_steps = jnp.where(change <= limit, jnp.minimum(state.quiet_steps + 1, self.patience), 0)
-        # A steep start excuses a large gradient only while that shrinks so fast that little is left to gain.
-        slope = norm(point.grad)
-        is_crawling = slope >= (1 - state.factor / 10) * state.last_norm
-        loss_scale = jnp.where(is_crawling, jnp.sqrt(jnp.abs(point.loss).astype(slope.dtype)), jnp.inf)
-        flat_below = state.factor * jnp.maximum(1, jnp.minimum(state.start_norm, loss_scale))
-        if point.update_norm is not None:
-            # Steps that are zero or still growing are an optimizer's pause or warm-up, and say nothing yet.
-            waiting = ((point.update_norm == 0) | (point.update_norm > state.largest_update)) & (slope > 0)
-            quiet_steps = jnp.where(waiting, jnp.minimum(quiet_steps, state.quiet_steps), quiet_steps)
-            state = state._replace(largest_update=jnp.maximum(state.largest_update, point.update_norm))
-        return state._replace(
-            reference=reference,
-            change=change,
-            limit=limit,
-            quiet_steps=quiet_steps,
-            last_norm=slope,
-            flat_below=flat_below,
-        )
+        quiet_steps = jnp.where(change <= limit, jnp.minimum(last.quiet_steps + 1, self.patience), 0)
+        if point.update_norm is None or last.largest_update is None:
+            return _Memory(reference, change, limit, quiet_steps, None)
+        # Steps that are zero or still growing are an optimizer's pause or warm-up, and say nothing yet.
+        is_waiting = ((point.update_norm == 0) | (point.update_norm > last.largest_update)) & (norm(point.grad, 1) > 0)
+        quiet_steps = jnp.where(is_waiting, jnp.minimum(quiet_steps, last.quiet_steps), quiet_steps)
+        return _Memory(reference, change, limit, quiet_steps, jnp.maximum(last.largest_update, point.update_norm))
 
     def check(self, state: ArrayTree, point: Point) -> Check:
-        status = jnp.where(norm_within(point.grad, state.flat_below), Status.CONVERGED.value, Status.STALLED.value)
-        return Check(state.quiet_steps >= self.patience, status, state.change, state.limit)
+        last, finding = cast(_Memory, state), point.finding
+        check = Check(last.quiet_steps >= self.patience, Cause.PENDING, last.change, last.limit)
+        if finding is None:
+            return check
+        # A crawl also shows small changes, so most of the way must lie behind the run.
+        left, limit = self.remainder(finding), last.limit.astype(finding.gain.dtype)
+        is_near = (left <= limit) | ((left <= _SLACK * limit) & (finding.gain <= finding.progress / 100))
+        is_near |= finding.error <= Tolerances.of(point.params, point.loss).loose
+        return check._replace(status=jnp.where(finding.is_bowl & is_near, Status.CONVERGED.value, Status.STALLED.value))
 
 
 @node
@@ -134,8 +161,8 @@ class LossDelta(SmallChange):
     name = "loss_delta"
 
     def compare(self, reference: ArrayTree, point: Point) -> tuple[Array, Array, ArrayTree]:
-        loss = self.reference(point)
-        return jnp.abs(_difference(loss, reference)), jnp.abs(loss), loss
+        loss = cast(Array, self.reference(point))
+        return jnp.abs(_difference(loss, cast(Array, reference))), jnp.abs(loss), loss
 
 
 @node
@@ -143,8 +170,8 @@ class NoImprovement(SmallChange):
     name = "no_improvement"
 
     def compare(self, reference: ArrayTree, point: Point) -> tuple[Array, Array, ArrayTree]:
-        loss = self.reference(point)
-        gain = _difference(reference, loss)
+        loss = cast(Array, self.reference(point))
+        gain = _difference(cast(Array, reference), loss)
         return gain, jnp.zeros_like(gain), select(gain > self.tol.astype(gain.dtype), loss, reference)
 
 
@@ -155,8 +182,11 @@ class ParamDelta(SmallChange):
     def reference(self, point: Point) -> ArrayTree:
         return point.params
 
+    def remainder(self, finding: Finding) -> Array:
+        return finding.distance
+
     def compare(self, reference: ArrayTree, point: Point) -> tuple[Array, Array, ArrayTree]:
-        step = list(map(_difference, point.params, reference))
+        step = jax.tree.map(_difference, point.params, reference)
         return norm(step), norm(point.params), point.params
 
 

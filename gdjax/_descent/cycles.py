@@ -8,7 +8,7 @@ from gdjax._descent.kernel import State
 from gdjax._descent.run import Run
 from gdjax._descent.status import Cause
 from gdjax._tracing.norms import total
-from gdjax._tracing.trees import Leaves, select
+from gdjax._tracing.trees import Leaves
 
 
 def snapshot(state: State) -> Leaves:
@@ -22,9 +22,8 @@ def steps_to_search(step: Array) -> Array:
     return period - (step & (period - 1))
 
 
-def detect_cycle(run: Run, now: Array) -> Run:
+def detect_cycle(run: Run, cause: Cause) -> Run:
     assert run.cycle_snapshot is not None
-    is_due, current = steps_to_search(now - 1) == 1, snapshot(run.state)
+    current = snapshot(run.state)
     changes = total((a != b).astype(jnp.float32) for a, b in zip(current, run.cycle_snapshot, strict=True))
-    run = run._replace(cycle_snapshot=select(is_due, current, run.cycle_snapshot))
-    return run.ended_if(is_due & (changes == 0), Cause.REPEAT)
+    return run._replace(cycle_snapshot=current).ended_if(changes == 0, cause)

@@ -6,6 +6,7 @@ No rule reads a batch's gradient. So a step draws and uses its own, and the stat
 import jax.numpy as jnp
 from jax import Array
 
+from gdjax._descent import reviews
 from gdjax._descent.kernel import State
 from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
@@ -30,7 +31,7 @@ def period(problem: Problem) -> int:
 
 def start(run: Run) -> Run:
     point = run.state.point
-    epochs = Epochs(Iterate.of(point), jnp.zeros_like(run.initial_grad_norm), jnp.int32(0))
+    epochs = Epochs(Iterate.of(point), jnp.zeros_like(run.initial_grad_norm))
     return run._replace(state=run.state._replace(point=point._replace(grad=[], aux=[])), epochs=epochs)
 
 
@@ -39,7 +40,7 @@ def step(problem: Problem, run: Run) -> Run:
     point = problem.objective.evaluate(run.state.point.params, run.step)
     updates, opt_state = problem.optimizer.update(problem.objective, point, run.state.opt_state)
     # Reading every gradient would cost a tenth of a network's step. One that is not finite shows in the next loss.
-    is_finite = jnp.isfinite(point.loss)
+    is_finite = jnp.isfinite(point.loss) | problem.skips_bad_draws
     params = problem.apply_updates(point.params, updates)
     moved = Evaluation(point.step + is_finite.astype(jnp.int32), params, point.loss, [], [])
     return run._replace(
@@ -52,17 +53,16 @@ def step(problem: Problem, run: Run) -> Run:
 def end_epoch(problem: Problem, run: Run, whole: Evaluation) -> Run:
     """Judge the run. `whole` is its point on the whole data if `judges_every_epoch`, and otherwise is not read."""
     assert run.epochs is not None
-    epochs, point = run.epochs, run.state.point
+    velocity = _velocity(run)
+    speed = norm(velocity, ord=1)
+    is_finite, epochs = jnp.isfinite(speed), run.epochs._replace(top_speed=jnp.maximum(speed, run.epochs.top_speed))
     if judges_every_epoch(problem):
-        is_finite = whole.is_finite
-        run = judge(problem, run.having_seen(whole, is_finite), whole)
-    else:
-        speed = norm(_velocity(run), ord=1)
-        is_finite = jnp.isfinite(speed)
-        if problem.is_lazy:
-            epochs = epochs._replace(top_speed=jnp.maximum(speed, epochs.top_speed))
-            has_settled = (speed <= _SETTLED * epochs.top_speed) & (point.step >= epochs.next_check)
-            run = run._replace(epochs=epochs).ended_if(has_settled, Cause.PENDING)
+        is_finite = problem.is_sound(whole)
+        stop_state, cause = problem.update_rule(run.state.stop_state, whole, velocity)
+        run = run._replace(state=run.state._replace(stop_state=stop_state, cause=cause))
+        run = run.having_seen(whole, is_finite)
+    if problem.seeks_minimum:
+        run = reviews.ask_if(run._replace(epochs=epochs), speed <= _SETTLED * epochs.top_speed)
     run = run.ended_if(~is_finite, Cause.NON_FINITE)
     # A row of the history vouches for its point on the whole data, so it makes the better fallback.
     return run if problem.recorder and not judges_every_epoch(problem) else remember(run, is_finite)
@@ -73,11 +73,6 @@ def remember(run: Run, is_finite: Array) -> Run:
     assert run.epochs is not None
     fallback = select(is_finite, Iterate.of(run.state.point), run.epochs.fallback)
     return run._replace(epochs=run.epochs._replace(fallback=fallback))
-
-
-def judge(problem: Problem, run: Run, whole: Evaluation) -> Run:
-    stop_state, cause = problem.update_rule(run.state.stop_state, whole, _velocity(run))
-    return run._replace(state=run.state._replace(stop_state=stop_state, cause=cause))
 
 
 def _velocity(run: Run) -> Leaves:

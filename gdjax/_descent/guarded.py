@@ -1,4 +1,4 @@
-"""The kernel inside its guards: finiteness, the best point so far, epochs and the search for cycles.
+"""The kernel inside its guards: finiteness, the best point so far, epochs, reviews and the search for cycles.
 
 A loop calls `step` up to `steps_to_sync` times, and then `sync`, which does all that is too costly for every step.
 """
@@ -6,7 +6,7 @@ A loop calls `step` up to `steps_to_sync` times, and then `sync`, which does all
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax._descent import cycles, epochs, kernel, report
+from gdjax._descent import cycles, epochs, kernel, report, reviews
 from gdjax._descent.history import History
 from gdjax._descent.kernel import State
 from gdjax._descent.problem import Problem
@@ -31,7 +31,11 @@ def start(problem: Problem, x0: Leaves) -> tuple[Run, History | None]:
         best=Iterate.of(point) if problem.keep_best else None,
         cycle_snapshot=cycles.snapshot(state) if problem.can_cycle else None,
     )
-    run = run.ended_if(~all_finite(point.grad), Cause.BAD_GRADIENT).ended_if(~all_finite(point.loss), Cause.BAD_LOSS)
+    run = reviews.start(run) if problem.is_reviewed else run
+    if not problem.skips_bad_draws:
+        run = run.ended_if(~all_finite(point.grad), Cause.BAD_GRADIENT).ended_if(
+            ~all_finite(point.loss), Cause.BAD_LOSS
+        )
     run = run.ended_if(~all_finite((x0, point.params)), Cause.BAD_START)
     return epochs.start(run) if problem.has_minibatches else run, report.row(problem, point)
 
@@ -47,7 +51,7 @@ def step(problem: Problem, run: Run) -> Run:
     if problem.has_minibatches:
         return epochs.step(problem, run)
     run = run._replace(state=kernel.step(problem, run.state), previous=run.state.point.params)
-    is_finite = run.state.point.is_finite
+    is_finite = problem.is_sound(run.state.point)
     return run.having_seen(run.state.point, is_finite).ended_if(~is_finite, Cause.NON_FINITE)
 
 
@@ -63,8 +67,11 @@ def steps_to_sync(problem: Problem, now: Array, for_rows: bool) -> Array:
 def sync(problem: Problem, run: Run, now: Array, has_arrived: Array) -> tuple[Run, History | None]:
     """Do what is due at step `now` for a run that `has_arrived` there. The row is valid if `now` is one to record."""
     is_active, point = has_arrived & run.running, run.state.point
-    if problem.can_cycle:
-        run = select(is_active, cycles.detect_cycle(run, now), run)
+    if not problem.objective.streams:
+        searched = reviews.ask_if_level(run) if problem.seeks_minimum else run
+        if problem.can_cycle:
+            searched = cycles.detect_cycle(searched, Cause.PENDING_REPEAT if problem.is_reviewed else Cause.REPEAT)
+        run = select(is_active & (cycles.steps_to_search(now - 1) == 1), searched, run)
     is_row = jnp.bool_(False) if problem.recorder is None else now % problem.recorder.every == 0
     if problem.has_minibatches:
         is_end, objective = now % epochs.period(problem) == 0, problem.objective
@@ -73,13 +80,5 @@ def sync(problem: Problem, run: Run, now: Array, has_arrived: Array) -> tuple[Ru
             point = lax.cond(is_needed, objective.evaluate_whole, objective.blank, point.params, now)
         run = select(is_active & is_end, epochs.end_epoch(problem, run, point), run)
         if problem.recorder:
-            run = epochs.remember(run, is_active & is_row & point.is_finite)
+            run = epochs.remember(run, is_active & is_row & problem.is_sound(point))
     return run, report.row(problem, point, is_row)
-
-
-def confirm(problem: Problem, run: Run) -> Run:
-    """Make the costly check that a `PENDING` run waits for. If the run goes on, it waits longer for the next."""
-    assert run.epochs is not None
-    judged = epochs.judge(problem, run, problem.objective.evaluate_whole(run.state.point.params, run.step))
-    judged = judged._replace(epochs=run.epochs._replace(next_check=run.step + run.step // 8))
-    return select(run.state.cause == Cause.PENDING.value, judged, run)

@@ -17,6 +17,9 @@ class Traits(NamedTuple):
     may_pause: bool = False  # Steps of zero, or tiny ones, may be followed by real ones.
     reads_step: bool = False  # The step depends on the step number, so a state that repeats is no cycle.
     searches: bool = False  # It evaluates the objective in a line search.
+    has_schedule: bool = False
+    reads_params: bool = False  # The step depends on the parameters themselves, as weight decay does.
+    skips_non_finite: bool = False  # It stands still where the gradient is not finite.
     counters: tuple[int, ...] = ()  # The places in its state that depend on nothing but the step number.
 
 
@@ -40,7 +43,7 @@ class Descent:
     @property
     def traits(self) -> Traits:
         has_schedule = any(isinstance(rate, Program) for rate in self.rates)
-        return Traits(may_pause=has_schedule, reads_step=has_schedule)
+        return Traits(may_pause=has_schedule, reads_step=has_schedule, has_schedule=has_schedule)
 
     def init(self, objective: Objective, params: Leaves) -> Leaves:
         return []

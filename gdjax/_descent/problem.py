@@ -6,12 +6,13 @@ from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._descent import rules
+from gdjax._descent.criteria import AtMinimum, Reviewed
 from gdjax._descent.history import Recorder
 from gdjax._descent.objective import Evaluation, Objective
 from gdjax._descent.optimizers import Optimizer
 from gdjax._descent.rules import Point, Rule
 from gdjax._descent.status import Cause
-from gdjax._tracing.norms import norm
+from gdjax._tracing.norms import all_finite, norm
 from gdjax._tracing.trees import Leaves, node, static
 
 
@@ -34,9 +35,27 @@ class Problem:
         return self.rule is not None and not reads_step
 
     @property
+    def is_reviewed(self) -> bool:
+        """Whether a run may pause for the costly check."""
+        return any(isinstance(rule, Reviewed) for rule, _ in rules.parts(self.rule))
+
+    @property
+    def seeks_minimum(self) -> bool:
+        """Whether a run that has settled gets a review, even if its rule has not asked for one."""
+        return any(isinstance(rule, AtMinimum) for rule, _ in rules.parts(self.rule))
+
+    @property
     def is_lazy(self) -> bool:
-        """Whether the rule is judged only when there is a sign of convergence."""
-        return self.has_minibatches and self.rule is not None and self.rule.is_lazy
+        """Whether the rule sees the whole data only in reviews."""
+        return self.has_minibatches and self.seeks_minimum and len(rules.parts(self.rule)) == 1 and not self.keep_best
+
+    @property
+    def skips_bad_draws(self) -> bool:
+        return bool(self.objective.streams) and self.optimizer.traits.skips_non_finite
+
+    def is_sound(self, point: Evaluation) -> Array:
+        """Whether the run can go on from `point`."""
+        return all_finite(point.params) if self.skips_bad_draws else point.is_finite
 
     def apply_updates(self, params: Leaves, updates: Leaves) -> Leaves:
         return self.objective.project([x + update for x, update in zip(params, updates, strict=True)])
@@ -48,7 +67,7 @@ class Problem:
         update_norm = None
         if self.optimizer.traits.may_pause:
             update_norm = norm(updates or [jnp.zeros((), x.dtype) for x in point.params])
-        return lax.stop_gradient(Point(point.step, point.params, loss, grad, point.aux, update_norm, sign))
+        return lax.stop_gradient(Point(point.step, point.params, loss, grad, point.aux, update_norm, None, sign))
 
     def start_rule(self, point: Evaluation) -> tuple[ArrayTree, Array]:
         """The rule's first state, and its verdict on the start."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax._descent import rules
+from gdjax._descent.criteria import AtMinimum
 from gdjax._descent.history import History
 from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
@@ -45,17 +46,14 @@ def report(problem: Problem, run: Run, x0: Leaves, differentiable: bool = False)
     """With `differentiable`, reverse mode works on minibatches too, for the price of one more pass."""
     if problem.has_minibatches:
         last, run = _last_finite_on_whole_data(problem, run, x0, differentiable)
+        before = last
     else:
-        last = _last_finite(problem, run)
+        before = problem.objective.evaluate(run.previous, run.step - 1)
+        last = select(run.state.cause == Cause.NON_FINITE.value, before, run.state.point)
     answer, cause = (last, run.state.cause) if run.best is None else _best(problem, run, last)
     view, loss = problem.view(answer), problem.objective.sign * answer.loss
-    evidence = _evidence(problem, run, last)
+    evidence = _evidence(problem, run, last, before.loss)
     return Report(answer.params, loss, norm(view.grad), answer.aux, last.step, cause, evidence, row(problem, last))
-
-
-def _last_finite(problem: Problem, run: Run) -> Evaluation:
-    has_diverged = run.state.cause == Cause.NON_FINITE.value
-    return select(has_diverged, problem.objective.evaluate(run.previous, run.step - 1), run.state.point)
 
 
 def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, differentiable: bool) -> tuple[Evaluation, Run]:
@@ -80,7 +78,7 @@ def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, different
         index, found, last, initial_loss = carry
         tried = lax.stop_gradient(objective.evaluate_whole(*lax.stop_gradient(candidate(index))))
         is_wanted = found > start
-        found = jnp.where(is_wanted & tried.is_finite, index, found)
+        found = jnp.where(is_wanted & problem.is_sound(tried), index, found)
         last, initial_loss = select(is_wanted, tried, last), jnp.where(tried.step == 0, tried.loss, initial_loss)
         needs_start = (index < start) & (last.step > 0) & (last.loss > initial_loss)
         return jnp.where(found > start, index + 1, jnp.where(needs_start, start, start + 1)), found, last, initial_loss
@@ -91,7 +89,7 @@ def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, different
     is_valid = run.state.cause != Cause.BAD_START.value
     run = run._replace(initial_loss=initial_loss).ended_if(is_valid & (found > 0), Cause.NON_FINITE)
     run = run.ended_if(is_valid & (found > start), Cause.BAD_GRADIENT)
-    run = run.ended_if(is_valid & ~jnp.isfinite(last.loss), Cause.BAD_LOSS)
+    run = run.ended_if(is_valid & (found > start) & ~jnp.isfinite(last.loss), Cause.BAD_LOSS)
     return objective.evaluate_whole(*candidate(jnp.minimum(found, start))) if differentiable else last, run
 
 
@@ -101,25 +99,36 @@ def _best(problem: Problem, run: Run, last: Evaluation) -> tuple[Evaluation, Arr
     best, cause = problem.objective.evaluate_whole(run.best.params, run.best.step), run.state.cause
     holds = problem.verdict(run.state.stop_state, problem.view(best)) == Cause.RULE_CONVERGED.value
     loses_verdict = (cause == Cause.RULE_CONVERGED.value) & ~holds
-    margin = jnp.where(loses_verdict, _TIE * float(jnp.finfo(best.loss.dtype).eps) * jnp.abs(best.loss), 0)
+    margin = _TIE * float(jnp.finfo(best.loss.dtype).eps) * jnp.abs(best.loss)
+    if run.reviews:  # A point that is no lower than the bottom of the bowl is the same minimum.
+        margin += 2 * run.reviews.gain.astype(margin.dtype)
+    margin = jnp.where(loses_verdict, margin, 0)
     is_better = (run.best.loss + margin < last.loss) & (best.step != last.step)
     best = best._replace(loss=run.best.loss)  # A second evaluation may round differently.
     return select(is_better, best, last), jnp.where(is_better & loses_verdict, Cause.KEPT_EARLIER.value, cause)
 
 
-def _evidence(problem: Problem, run: Run, last: Evaluation) -> dict[str, Array]:
-    view = problem.view(last)
-    evidence = {"start_loss": view.sign * run.initial_loss, "start_norm": run.initial_grad_norm, "last_loss": view.loss}
+def _evidence(problem: Problem, run: Run, last: Evaluation, previous_loss: Array) -> dict[str, Array]:
+    view, traits = problem.view(last), problem.optimizer.traits
+    evidence = {
+        "start_loss": view.sign * run.initial_loss,
+        "previous_loss": view.sign * previous_loss,
+        "last_loss": view.loss,
+    }
     for index, (rule, stop_state) in enumerate(rules.parts(problem.rule, run.state.stop_state)):
         check = rule.check(stop_state, view)
         values = {"fired": check.fired, "measure": check.measure, "limit": check.limit}
-        evidence |= {f"{name}{index}": jnp.asarray(value) for name, value in values.items()}
-    # The length of the next step tells a cycle from a step that is lost in rounding.
-    evidence["stride"] = jnp.full_like(run.initial_grad_norm, jnp.nan)
-    if not (run.state.opt_state or problem.has_minibatches):
-        updates, _ = problem.optimizer.update(problem.objective, last, [])
-        if problem.objective.projection:
-            moved = problem.apply_updates(last.params, updates)
-            updates = [new - old for new, old in zip(moved, last.params, strict=True)]
-        evidence["stride"] = norm(updates)
+        if not isinstance(rule, AtMinimum):
+            evidence |= {f"{name}{index}": jnp.asarray(value) for name, value in values.items()}
+    if run.reviews:
+        evidence |= {"shape": run.reviews.shape, "error": run.reviews.error}
+    # The length of the last step tells a cycle from a step that is lost in rounding.
+    if traits.has_schedule or not problem.has_minibatches:
+        stride = norm([new - old for new, old in zip(run.state.point.params, run.previous, strict=True)])
+        evidence |= {"stride": stride} | ({"is_spent": (stride == 0) & (run.step > 0)} if traits.has_schedule else {})
+    if traits.reads_params:
+        state = problem.optimizer.init(problem.objective, last.params)
+        state = [run.state.opt_state[i] if i in traits.counters else leaf for i, leaf in enumerate(state)]
+        updates, _ = problem.optimizer.update(problem.objective, last._replace(grad=zeros_like(last.grad)), state)
+        evidence["decays"] = norm(updates, 1) > 0
     return lax.stop_gradient(evidence)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from chex import ArrayTree, Numeric
 from jax import Array
 
-from gdjax._descent.status import Status
+from gdjax._descent.finding import Finding
+from gdjax._descent.status import Cause, Status
 from gdjax._inputs.layout import Layout
 from gdjax._tracing.program import Program, trace
 from gdjax._tracing.trees import Leaves, Structure, cast_like, node, split, static
@@ -25,6 +26,7 @@ class Point:
     grad: ArrayTree
     aux: ArrayTree
     update_norm: Array | None  # The last update's length. Only built-in rules get it, if the optimizer may pause.
+    finding: Finding | None  # What the costly check found. Only built-in rules get it, in a review.
     sign: int = static()  # -1 under maximize.
 
 
@@ -60,10 +62,9 @@ class Rule:
     def name(self) -> str:
         return type(self).__name__
 
-    @property
-    def is_lazy(self) -> bool:
-        """Whether, on minibatches, the rule is judged only when there is a sign of convergence."""
-        return False
+    def revise(self, state: ArrayTree, point: Point) -> ArrayTree:
+        """The state after a review. Only built-in rules ask for one."""
+        return state
 
     def __or__(self, other: "Rule") -> "Rule":
         return Pair(self, other, needs_both=False) if isinstance(other, Rule) else NotImplemented
@@ -92,6 +93,10 @@ class Pair(Builtin):
         first, second = _pair(state)
         return self.first.update(first, point), self.second.update(second, point)
 
+    def revise(self, state: ArrayTree, point: Point) -> ArrayTree:
+        first, second = _pair(state)
+        return self.first.revise(first, point), self.second.revise(second, point)
+
     def check(self, state: ArrayTree, point: Point) -> Check:
         first, second = _pair(state)
         a, b = self.first.check(first, point), self.second.check(second, point)
@@ -117,9 +122,9 @@ class Confirmed(Builtin):
         check = self.rule.check(inner, point)
         return check._replace(fired=check.fired & (~_may_be_luck(check) | (streak >= self.times)))
 
-    @property
-    def is_lazy(self) -> bool:
-        return self.rule.is_lazy
+    def revise(self, state: ArrayTree, point: Point) -> ArrayTree:
+        inner, streak = _pair(state)
+        return self.rule.revise(inner, point), streak
 
     def _count(self, inner: ArrayTree, streak: Array, point: Point) -> ArrayTree:
         return inner, jnp.where(_may_be_luck(self.rule.check(inner, point)), streak + 1, 0)
@@ -130,7 +135,8 @@ def _pair(state: ArrayTree) -> tuple[Array, Array]:
 
 
 def _may_be_luck(check: Check) -> Array:
-    return (check.verdict == Status.CONVERGED.value) | (check.verdict == Status.STALLED.value)
+    verdict = check.verdict
+    return (verdict == Status.CONVERGED.value) | (verdict == Status.STALLED.value) | (verdict == Cause.PENDING.value)
 
 
 @node
@@ -141,13 +147,13 @@ class Traced(Builtin):
     title: str = static()
 
     def init(self, point: Point) -> ArrayTree:
-        return self.programs[0](dataclasses.replace(point, update_norm=None))
+        return self.programs[0](dataclasses.replace(point, update_norm=None, finding=None))
 
     def update(self, state: ArrayTree, point: Point) -> ArrayTree:
-        return self.programs[1](dataclasses.replace(point, update_norm=None), state)
+        return self.programs[1](dataclasses.replace(point, update_norm=None, finding=None), state)
 
     def check(self, state: ArrayTree, point: Point) -> Check:
-        return self.programs[2](dataclasses.replace(point, update_norm=None), state)
+        return self.programs[2](dataclasses.replace(point, update_norm=None, finding=None), state)
 
     @property
     def name(self) -> str:
@@ -183,7 +189,7 @@ def traced(rule: Rule, point: Point, layout: Layout, aux: Structure[ArrayTree]) 
         rule, fixed = structure.fill(bound)
         params, grad, extra = map(jax.tree.leaves, (point.params, point.grad, point.aux))
         trees = layout.tree(params, fixed), layout.params_tree(grad), aux.fill(extra)
-        return rule, Point(point.step, trees[0], point.loss, trees[1], trees[2], None, point.sign)
+        return rule, Point(point.step, trees[0], point.loss, trees[1], trees[2], None, None, point.sign)
 
     def init(bound: Leaves, point: Point) -> Leaves:
         rule, point = restore(bound, point)

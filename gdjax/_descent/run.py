@@ -28,7 +28,16 @@ class Epochs(NamedTuple):
 
     fallback: Iterate  # The point to return if the last ones are not finite on the whole data.
     top_speed: Array  # The largest distance per step that any epoch has covered.
-    next_check: Array  # The first step at which a lazy rule may be judged again.
+
+
+class Reviews(NamedTuple):
+    """What a run remembers of its last costly check."""
+
+    shape: Array
+    error: Array
+    gain: Array
+    next_step: Array  # Until then, only a sign from the rule itself leads to another.
+    loss: Array  # The loss at the last sync.
 
 
 class Run(NamedTuple):
@@ -39,6 +48,7 @@ class Run(NamedTuple):
     best: Iterate | None = None
     cycle_snapshot: Leaves | None = None
     epochs: Epochs | None = None
+    reviews: Reviews | None = None
 
     @property
     def step(self) -> Array:
@@ -47,6 +57,10 @@ class Run(NamedTuple):
     @property
     def running(self) -> Array:
         return self.state.cause == Cause.RUNNING.value
+
+    @property
+    def is_pending(self) -> Array:
+        return self.state.cause >= Cause.PENDING.value
 
     def with_cause(self, cause: Array) -> "Run":
         return self._replace(state=self.state._replace(cause=cause))

@@ -37,7 +37,8 @@ class Cause(IntEnum):
     INTERRUPT = 14
     PRUNED = 15
     MEMORY = 16
-    PENDING = 17  # The run showed a sign of convergence, and waits for the costly check.
+    PENDING = 17  # The run showed a sign of convergence, and waits for a review.
+    PENDING_REPEAT = 18  # It is caught in a cycle, and waits for its last review.
 
 
 _NOT_STOPPED = {
@@ -47,6 +48,7 @@ _NOT_STOPPED = {
     Cause.NON_FINITE: Status.DIVERGED,
     Cause.REPEAT: Status.STALLED,
     Cause.PENDING: Status.RUNNING,
+    Cause.PENDING_REPEAT: Status.RUNNING,
 }
 STATUS_OF = np.array([_NOT_STOPPED.get(cause, Status.STOPPED) for cause in Cause], np.int32)
 HAS_FAILED = np.isin(STATUS_OF, (Status.DIVERGED, Status.INVALID_START))  # By cause.

@@ -71,6 +71,7 @@ def _trace(
 ) -> Optax:
     bound, objective, point = jax.tree.unflatten(inputs, examples)
     states: list[tuple[Structure[optax.OptState], Packing]] = []
+    kinds: set[str] = set()
     searches = []
 
     def make(bound: Leaves) -> optax.GradientTransformation:
@@ -81,7 +82,11 @@ def _trace(
     def init(bound: Leaves, packs: Leaves) -> Leaves:
         def on_leaves(leaves: Leaves) -> Leaves:
             state = make(bound).init(params.fill(leaves))
-            _refuse_unsupported(state)
+            kinds.update(_kinds_in(state))
+            for kind in kinds & _REFUSED.keys():
+                raise ValueError(
+                    f"optimizer: {_REFUSED[kind]}, which gdjax does not support. Use it in a loop of your own."
+                )
             leaves, structure = split(state, is_numeric)
             leaves = [jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in leaves]
             states.append((structure, packing.for_state(leaves)))
@@ -113,8 +118,18 @@ def _trace(
     first = trace("optimizer", init, bound, point.params, lift_numbers=True)
     later = trace("optimizer", update, bound, first.outputs, objective, point, lift_numbers=True)
     counters = _counters(first, later)
-    may_pause = bool(first.outputs) and not searches  # A line search that returns zero has given up.
-    return Optax(first, later, Traits(may_pause, bool(counters), bool(searches), counters))
+    first_param = len(jax.tree.leaves((first.outputs, objective, point.step)))
+    read = set().union(*later.sources()[: len(point.params)])
+    traits = Traits(
+        may_pause=bool(first.outputs) and not searches,  # A line search that returns zero has given up.
+        reads_step=bool(counters),
+        searches=bool(searches),
+        has_schedule=bool(kinds & {"ScaleByScheduleState", "WrappedScheduleState"}) and "MultiStepsState" not in kinds,
+        reads_params=not searches and not read.isdisjoint(range(first_param, first_param + len(point.params))),
+        skips_non_finite="ApplyIfFiniteState" in kinds,
+        counters=counters,
+    )
+    return Optax(first, later, traits)
 
 
 _trace_once = functools.lru_cache(32)(_trace)
@@ -157,10 +172,8 @@ def _counters(init: Program[Leaves], update: Program[tuple[Leaves, Leaves]]) -> 
     return tuple(i for i in counts if not at_first[i] and later[i] <= {i})
 
 
-def _refuse_unsupported(state: optax.OptState) -> None:
-    def visit(part: object) -> bool:
-        if reason := _REFUSED.get(type(part).__name__):
-            raise ValueError(f"optimizer: {reason}, which gdjax does not support. Use it in a loop of your own.")
-        return False
-
-    jax.tree.leaves(state, is_leaf=visit)
+def _kinds_in(state: optax.OptState) -> set[str]:
+    """The names of the classes that the state is made of, which tell what the transformation does."""
+    kinds: set[str] = set()
+    jax.tree.leaves(state, is_leaf=lambda part: bool(kinds.add(type(part).__name__)))  # type: ignore[func-returns-value]
+    return kinds

@@ -17,7 +17,7 @@ from gdjax._engine.call_record import CallRecord
 from gdjax._engine.group import Group
 from gdjax._engine.rows import RowBuffer
 from gdjax._engine.scheduler import Scheduler
-from gdjax._results import analysis
+from gdjax._results import analysis, format_1
 from gdjax._results.result import Outcome
 
 Fields = dict[str, list[np.ndarray]]
@@ -33,7 +33,7 @@ _BLAMED = {"params": "x0", "aux": "aux", "optimizer": "optimizer", "stop": "stop
 
 def _fields(run: Run) -> Fields:
     """The run's leaves in their order, grouped under the file's names. The names must never change."""
-    (point, opt_state, stop_state, cause), epochs = run.state, run.epochs
+    (point, opt_state, stop_state, cause), epochs, reviews = run.state, run.epochs, run.reviews
 
     def iterate(prefix: str, kept: Iterate | None) -> dict[str, object]:
         return (
@@ -56,7 +56,11 @@ def _fields(run: Run) -> Fields:
         "cycle": run.cycle_snapshot,
         **iterate("fallback", epochs.fallback if epochs else None),
         "top_speed": epochs and epochs.top_speed,
-        "next_check": epochs and epochs.next_check,
+        "review_shape": reviews and reviews.shape,
+        "review_error": reviews and reviews.error,
+        "review_gain": reviews and reviews.gain,
+        "next_review": reviews and reviews.next_step,
+        "sync_loss": reviews and reviews.loss,
     }
     return {name: jax.tree.leaves(part) for name, part in parts.items()}
 
@@ -80,6 +84,8 @@ def restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome) -> None:
         is_same = axes[name] == values if analysis.is_labels(values) else _same_values(axes[name], values)
         _require(is_same, f"the values on the axis {name} differ")
     _require(np.max(earlier.steps) <= job.max_steps, "max_steps, which is the total, is below the steps taken")
+    if record["stop rules"] == "at_minimum":
+        saved = format_1.under_the_new_default(saved)
     argument = call_record.difference(saved["call"], record)
     _require(argument is None, f"{argument} differs")
     if job.problems[0].has_minibatches:

@@ -114,8 +114,8 @@ class Group:
         row = (first[lane] + row) % batch.plan.rows
         return batch.lanes[lane], jax.tree.map(lambda column: column[lane, row], batch.fetch(rows))
 
-    def confirm(self, batch: Batch) -> None:
-        self._update("confirm", batch, batch.current)
+    def review(self, batch: Batch) -> None:
+        self._update("review", batch, batch.current, self._by_lane(self.job.x0, batch))
 
     def whole_loss(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The batch's live lanes and their losses."""

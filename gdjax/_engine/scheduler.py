@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -11,7 +12,7 @@ import numpy as np
 
 from gdjax._descent.history import Log
 from gdjax._descent.report import Report
-from gdjax._descent.status import HAS_FAILED, Cause
+from gdjax._descent.status import HAS_FAILED, STATUS_OF, Cause, Status
 from gdjax._engine import limits
 from gdjax._engine.batch import Batch, concatenate, in_lane_order
 from gdjax._engine.chunks import ChunkSizer
@@ -25,6 +26,8 @@ from gdjax._lowering.compiled import Stage
 
 T = TypeVar("T")
 
+_REVIEW_SECONDS = 0.05
+
 
 class Scheduler:
     """One call's lanes, and the threads that work on them. Use it in a `with` block."""
@@ -37,7 +40,7 @@ class Scheduler:
         if problem.recorder and problem.rule is None:  # With a rule, the budget says nothing of the steps to come.
             rows = job.grid.size * (job.max_steps // problem.recorder.every + 2)
             limits.check_history(rows * (self.groups[0].programs.profile.row_bytes + 8))
-        self.rows = RowBuffer()
+        self.rows, self._next_review = RowBuffer(), 0.0
         self._pool = ThreadPoolExecutor(machine.workers, "gdjax")
         self._sizers = {group: ChunkSizer(group) for group in self.groups}
 
@@ -60,8 +63,9 @@ class Scheduler:
 
     def descend(self, prune: Halving | None) -> Cause:
         """Run to the end. Returns what ended the lanes that were still running."""
-        max_steps, has_advanced = self.job.max_steps, False
+        max_steps, until, has_advanced = self.job.max_steps, 0, False
         while True:
+            self._review(is_urgent=all(batch.clock >= until for batch in self.batches))
             now = min(self.machine.gather(min([max_steps, *(batch.clock for batch in self.batches)])))
             if has_advanced:
                 self.monitor.sync(self._summary, is_last=now == max_steps)
@@ -71,7 +75,8 @@ class Scheduler:
                 return cause
             has_advanced = not (prune and prune.next_cut(now - 1) == now and self._cut(prune, now))
             if has_advanced:
-                self.advance(now, min(prune.next_cut(now), max_steps) if prune else max_steps)
+                until = min(prune.next_cut(now), max_steps) if prune else max_steps
+                self.advance(now, until)
 
     def advance(self, now: int, until: int) -> None:
         """One chunk for all live lanes. `now` is the step of the last of them, and none passes step `until`."""
@@ -89,8 +94,6 @@ class Scheduler:
         for group in groups:
             group.compact(length)
             self._run(group, "advance", functools.partial(work, group, length), is_due)
-            if group.problem.is_lazy:
-                self._run(group, "confirm", group.confirm, lambda batch: Cause.PENDING in batch.cause)
         for rows in new_rows:
             self.rows.append(*rows)
 
@@ -130,6 +133,15 @@ class Scheduler:
             wait(helpers)
         return results + [result for helper in helpers for result in helper.result()]
 
+    def _review(self, is_urgent: bool) -> None:
+        """Check the lanes that are pending. They wait a little for each other, since a review takes whole tiles."""
+        if not is_urgent and time.monotonic() < self._next_review:
+            return
+        for group in self.groups:
+            if group.problem.is_reviewed:
+                self._run(group, "review", group.review, lambda batch: batch.cause.max() >= Cause.PENDING)
+        self._next_review = time.monotonic() + _REVIEW_SECONDS
+
     def _cut(self, prune: Halving, now: int) -> bool:
         """Prune, unless that was done at this step before an interruption. Returns whether any lane ended."""
         is_past = (np.any((b.step > now) | ((b.step == now) & (b.cause == Cause.PRUNED))) for b in self.batches)
@@ -151,7 +163,7 @@ class Scheduler:
     def _summary(self) -> Summary:
         """Of this process's lanes."""
         cause, step, loss = concatenate([(batch.cause, batch.step, batch.loss) for batch in self.batches])
-        is_live = (cause == Cause.RUNNING) & (step < self.job.max_steps)
+        is_live = (STATUS_OF[cause] == Status.RUNNING) & (step < self.job.max_steps)
         best = self.job.problems[0].objective.sign * loss.astype(float)[~HAS_FAILED[cause]].min(initial=np.inf)
         return Summary(int(step.min(where=is_live, initial=step.max())), int(np.sum(~is_live)), len(cause), best)
 

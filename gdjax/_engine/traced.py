@@ -11,7 +11,6 @@ from jax import Array, lax
 from gdjax._descent.history import History, padding
 from gdjax._descent.report import Report
 from gdjax._descent.run import Run
-from gdjax._descent.status import Cause
 from gdjax._engine import limits
 from gdjax._engine.job import Job
 from gdjax._lowering.compiled import CACHED_PROBLEMS
@@ -52,22 +51,22 @@ def _program(definition: ProblemDef, rows: int) -> jax.stages.Wrapped:
         tile = Tile(definition, per_lane, shared, Strategy(len(x0[0]), block=block, rows=_ROWS))
         run, first = tile.begin(x0)
         if first is None:
-            return tile.finish(_advance(tile, run, max_steps)[0], x0), None
+            return tile.finish(_advance(tile, run, x0, max_steps)[0], x0), None
         limits.check_history(byte_count(first) * (rows + 1))
         return _with_history(tile, run, x0, first, max_steps, rows)
 
     return jax.jit(descend)
 
 
-def _advance(tile: Tile, run: Run, until: Array) -> tuple[Run, History | None]:
-    """Take every live lane to step `until`, with the checks that lanes wait for on the way."""
-    if not tile.problem.is_lazy:
+def _advance(tile: Tile, run: Run, x0: Leaves, until: Array) -> tuple[Run, History | None]:
+    """Take every live lane to step `until`, with the reviews that lanes wait for on the way."""
+    if not tile.problem.is_reviewed:
         return tile.advance(run, until, until)
 
     def one_round(carry: tuple[Run, History | None]) -> tuple[Run, History | None]:
         before = carry[0].step
         run, rows = tile.advance(carry[0], until, until)
-        run = lax.cond(jnp.any(run.state.cause == Cause.PENDING.value), tile.confirm, lambda run: (run, None), run)[0]
+        run = tile.review(run, x0)[0]
 
         def newer(new: Array, old: Array) -> Array:
             assert rows is not None
@@ -77,7 +76,9 @@ def _advance(tile: Tile, run: Run, until: Array) -> tuple[Run, History | None]:
         return run, jax.tree.map(newer, rows, carry[1])
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile.advance, run, until, until)[1])
-    return lax.while_loop(lambda carry: jnp.any(carry[0].running & (carry[0].step < until)), one_round, (run, blank))
+    return lax.while_loop(
+        lambda carry: jnp.any(carry[0].is_pending | carry[0].running & (carry[0].step < until)), one_round, (run, blank)
+    )
 
 
 def _with_history(
@@ -88,7 +89,7 @@ def _with_history(
     span = min(_ROWS * every, 2**31 - 1)
 
     def chunk(run: Run, now: Array) -> tuple[Run, History | None]:
-        return _advance(tile, run, now + jnp.minimum(span, max_steps - now))
+        return _advance(tile, run, x0, now + jnp.minimum(span, max_steps - now))
 
     run, chunks = lax.scan(chunk, run, jnp.asarray(np.arange(max(-(-rows // _ROWS), 1)) * span, jnp.int32))
     report = tile.finish(run, x0)

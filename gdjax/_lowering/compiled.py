@@ -19,7 +19,7 @@ from gdjax._lowering.tile import ProblemDef, Tile
 from gdjax._tracing.program import full_precision
 from gdjax._tracing.trees import Leaves, byte_count, example
 
-Stage = Literal["begin", "advance", "confirm", "whole_loss", "finish"]  # The methods of `Tile`.
+Stage = Literal["begin", "advance", "review", "whole_loss", "finish"]  # The methods of `Tile`.
 _Options = dict[str, str | int]
 
 CACHED_PROBLEMS = 32
@@ -95,9 +95,11 @@ class Programs:
 
         signature, place = self.signature, jax.sharding.make_single_device_sharding(device)
         per_lane, x0, run = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.run))
-        inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "finish": (run, x0)}.get(stage, (run,))
-        fun = _over_tiles(getattr(Tile, stage), signature.definition, plan if stage == "advance" else plan.untiled())
-        donated = (2,) if stage in ("advance", "confirm") else ()
+        inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "whole_loss": (run,)}.get(stage, (run, x0))
+        fun = _over_tiles(
+            getattr(Tile, stage), signature.definition, plan if stage in ("advance", "review") else plan.untiled()
+        )
+        donated = (2,) if stage in ("advance", "review") else ()
         program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)
         return program.lower(list(signature.shared), per_lane, *inputs)
 
@@ -113,7 +115,7 @@ def _options(stage: Stage, plan: Strategy, device: jax.Device) -> _Options:
     if device.platform != "cpu":
         return {}
     options = _WIDE_VECTORS | ({} if plan.library and not plan.one_kernel else _NO_LIBRARY)
-    if plan.brief_ends and stage in ("begin", "finish"):
+    if plan.brief_ends and stage != "advance":
         return options | {_LEVEL: 0}
     return options | {_LEVEL: 1} if plan.library and not plan.elementwise else options  # More only compiles longer.
 

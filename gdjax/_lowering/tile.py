@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax._descent import guarded, report
+from gdjax._descent import guarded, report, reviews
 from gdjax._descent.history import History
 from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
@@ -45,8 +45,11 @@ class Tile:
     def begin(self, x0: Leaves) -> tuple[Run, History | None]:
         return self._outward(self._each(guarded.start, self._inward(x0)))
 
-    def confirm(self, run: Run) -> tuple[Run, None]:
-        return self._outward(self._each(guarded.confirm, self._inward(run))), None
+    def review(self, run: Run, x0: Leaves) -> tuple[Run, None]:
+        def reviewed(run: Run) -> Run:
+            return self._outward(self._each(reviews.review, *self._inward((run, x0))))
+
+        return lax.cond(run.is_pending.any(), reviewed, lambda run: run, run), None
 
     def whole_loss(self, run: Run) -> Array:
         def loss(problem: Problem, run: Run) -> Array:

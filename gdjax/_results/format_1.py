@@ -1,12 +1,18 @@
 """The migration from format 1, which held a result's fields and the kernel's state as release 0.1.0 had them."""
 
+import itertools
+import re
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
 
+from gdjax._descent.status import Cause
+
 _Fields = dict[str, list[np.ndarray]]
 _Settings = dict[str, np.ndarray]
 
+_CHANGE_RULES = ("loss_delta", "param_delta", "no_improvement")
 _COLUMNS = ("step", "loss", "grad_norm", "params", "metrics")
 
 
@@ -17,8 +23,25 @@ def migrate(fields: dict[str, object]) -> dict[str, object]:
     if isinstance(curves := content["history"], tuple):
         content["history"] = _history(curves)
     if isinstance(saved := content["checkpoint"], dict):
-        content["checkpoint"] = {"call": _call(saved["settings"]), "states": list(map(_state, saved["states"]))}
+        change_rules = sum(name in _CHANGE_RULES for name in cast(tuple[str, ...], content["rules"]))
+        states = [_state(state, change_rules) for state in saved["states"]]
+        content["checkpoint"] = {"call": _call(saved["settings"]), "states": states}
     return content
+
+
+def under_the_new_default(checkpoint: Mapping[str, object]) -> Mapping[str, object]:
+    """Let a call without `stop` resume what it saved under its old default. Runs that it ended get a review."""
+    call, states = cast(_Settings, checkpoint["call"]), cast(list[_Fields], checkpoint["states"])
+    is_old_default = call.get("stop rules") == "grad_norm 2" and np.array_equal(call["stop numbers"], [1e-5])
+    if "libraries" in call or not is_old_default:
+        return checkpoint
+
+    def reopened(state: _Fields) -> _Fields:
+        (cause,) = state["cause"]
+        cause = np.where(np.isin(cause, (Cause.RULE_CONVERGED, Cause.REPEAT)), np.int32(Cause.PENDING), cause)
+        return {name: arrays for name, arrays in state.items() if name != "stop"} | {"cause": [cause]}
+
+    return {"call": {k: v for k, v in call.items() if not k.startswith("stop")}, "states": list(map(reopened, states))}
 
 
 def _history(curves: tuple[object, ...]) -> dict[str, object]:
@@ -30,7 +53,7 @@ def _history(curves: tuple[object, ...]) -> dict[str, object]:
     return {"run_numbers": curves[0], "rows": table(curves[1]), "ends": table(curves[2])}
 
 
-def _state(old: _Fields) -> _Fields:
+def _state(old: _Fields, change_rules: int) -> _Fields:
     """The snapshot for finding cycles is left out, which delays a stall by one search at most."""
     count = len(old["previous"])
 
@@ -43,13 +66,21 @@ def _state(old: _Fields) -> _Fields:
         "gradient": old["here"][count + 2 : 2 * count + 2],
         "aux": old["here"][2 * count + 2 :],
         "optimizer": old["memory"],
-        "stop": old["rule_state"],
+        "stop": _stop_state(old["rule_state"], change_rules),
         "cause": old["cause"],
         "previous_params": old["previous"],
         "start_loss": [first_loss],
         "start_grad_norm": [start_grad_norm],
     }
     return state | point("best_", old["kept"]) | point("fallback_", old["kept"]) if old["kept"] else state
+
+
+def _stop_state(leaves: list[np.ndarray], change_rules: int) -> list[np.ndarray]:
+    """A change rule had two floats, its count of quiet steps, and four floats for a guard that is gone."""
+    kinds = "".join(leaf.dtype.kind if leaf.ndim == 1 else "?" for leaf in leaves)
+    matches = itertools.islice(re.finditer("ffi(ffff)", kinds), change_rules)
+    gone = {index for match in matches for index in range(*match.span(1))}
+    return [leaf for index, leaf in enumerate(leaves) if index not in gone]
 
 
 def _call(settings: list[_Settings]) -> dict[str, object]:

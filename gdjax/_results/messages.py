@@ -6,20 +6,25 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from gdjax._descent.finding import Shape
 from gdjax._descent.status import Cause
+from gdjax._results import advice
 from gdjax._tracing.trees import is_array, is_key
 
 if TYPE_CHECKING:
     from gdjax._results.result import Result
 
 _RESUME = "Pass resume=result to carry on."
+_NAN_IN_ARGS = (
+    "The {} at the start is not finite, and args holds NaN. Drop or fill the missing values beforehand: "
+    "inside fun, jnp.nanmean and jnp.where keep them out of the loss, but not out of its gradient."
+)
 _FIXED = {
     Cause.RUNNING: "Still running.",
     Cause.BAD_START: "The start is not finite: x0, or its projection, holds NaN or inf.",
-    Cause.BAD_LOSS: "The loss at the start is not finite. Start inside the function's domain, and check args for NaN.",
+    Cause.BAD_LOSS: "The loss at the start is not finite. Start inside the function's domain.",
     Cause.BAD_GRADIENT: (
         "The gradient at the start is not finite. Look for a square root, a norm or a logarithm at 0, or a NaN in "
         "the unused branch of jnp.where; or start elsewhere."
@@ -40,18 +45,43 @@ _FIXED = {
 }
 
 
+_SHAPES = {
+    Shape.SLOPE: "the loss still descends here",
+    Shape.SADDLE: "this is a saddle point",
+    Shape.MAXIMUM: "this is a maximum",
+    Shape.PLATEAU: "this is a dead plateau, on which some parameters have no gradient",
+}
+
+
 def explain(result: "Result") -> str:
     cause = Cause(int(result.cause))
+    if cause in (Cause.BAD_LOSS, Cause.BAD_GRADIENT) and result.evidence.get("nan_in_args"):
+        return _NAN_IN_ARGS.format("loss" if cause == Cause.BAD_LOSS else "gradient")
     if cause in _FIXED:
         return _FIXED[cause]
     if cause == Cause.BUDGET:
-        return f"The budget of {steps(result)} ran out{_measures(result, ': ')}. {_budget_advice(result)}".strip()
+        return f"The budget of {steps(result)} ran out{_measures(result, ': ')}. {advice.on_budget(result)}".strip()
     if cause == Cause.REPEAT:
-        return f"Nothing changes any more{_measures(result, ', and ')}. {_stall_advice(result)}"
-    fired = _measures(result, "", only_fired=True) or "The rule fired"
+        return f"Nothing changes any more{_measures(result, ', and ')}{_finding(result)}. {advice.on_stall(result)}"
+    fired = _measures(result, "", only_fired=True)
     if cause == Cause.RULE_STALLED:
-        return f"{fired}, but the gradient norm is still {float(result.grad_norm):.3g}. {_stall_advice(result)}"
+        return f"{fired or 'The rule fired'}{_finding(result)}. {advice.on_stall(result)}"
+    if cause == Cause.RULE_CONVERGED and not fired and "at_minimum" in result.rules:
+        kind, error = "maximum" if result.maximized else "minimum", float(result.evidence["error"])
+        return f"This is a local {kind}, to {f'a relative error of {error:.1g}' if error else 'within rounding'}."
+    fired = fired or "The rule fired"
     return f"{fired}. Try a smaller learning rate." if cause == Cause.RULE_DIVERGED else f"{fired}."
+
+
+def _finding(result: "Result") -> str:
+    """Why the last review saw no convergence."""
+    shape, goal = Shape(int(result.evidence.get("shape", 0))), "maximum" if result.maximized else "minimum"
+    if shape == Shape.BOWL:
+        error = float(result.evidence["error"])
+        return f", but a parameter is {f'{error:.2g} of its size' if error < 1 else 'far'} from the {goal}"
+    if result.maximized and shape in (Shape.SLOPE, Shape.MAXIMUM):
+        return ", but the value still rises here" if shape == Shape.SLOPE else ", but this is a minimum"
+    return f", but {_SHAPES[shape]}" if shape else ""
 
 
 def describe(result: "Result") -> str:
@@ -95,54 +125,14 @@ def brief(tree: object, too_large: str | None = None) -> str:
 def _measures(result: "Result", prefix: str, only_fired: bool = False) -> str:
     texts = []
     for index, name in enumerate(result.rules):
+        if f"fired{index}" not in result.evidence:  # `at_minimum` has a finding instead.
+            continue
         fired, measure, limit = (float(result.evidence[f"{part}{index}"]) for part in ("fired", "measure", "limit"))
         if fired or not only_fired:
             comparison = (
-                "" if math.isnan(measure) else f" ({measure:.3g} {'<=' if measure <= limit else '>'} {limit:.3g})"
+                ""
+                if math.isnan(measure) or limit == measure == math.inf
+                else f" ({measure:.3g} {'<=' if measure <= limit else '>'} {limit:.3g})"
             )
             texts.append(f"stop.{name} {'fired' if fired else 'has not fired'}{comparison}")
     return prefix + "; ".join(texts) if texts else ""
-
-
-def _rise(result: "Result") -> float:
-    """How much worse than the start the last loss is, relative to the start's."""
-    start, last = float(result.evidence["start_loss"]), float(result.evidence["last_loss"])
-    return (start - last if result.maximized else last - start) / (abs(start) or 1)
-
-
-def _budget_advice(result: "Result") -> str:
-    if _rise(result) > 1:
-        return "The loss ended far worse than it began: the learning rate is too large."
-    return "Raise max_steps and pass resume=result, or try another learning rate." if result.rules else ""
-
-
-def _stall_advice(result: "Result") -> str:
-    arrays = [leaf for leaf in jax.tree.leaves(result.params) if is_array(leaf) and not is_key(leaf)]
-    leaves = [np.asarray(leaf) for leaf in arrays if jnp.issubdtype(leaf.dtype, jnp.inexact)]
-    coarsest = max((jnp.finfo(leaf.dtype) for leaf in leaves), key=lambda info: float(info.eps))
-    size = math.hypot(*(np.linalg.norm(np.abs(leaf).astype(float)) for leaf in leaves))
-    stride, start_norm = float(result.evidence["stride"]), float(result.evidence["start_norm"])
-    norm, loss, eps = float(result.grad_norm), abs(float(result.evidence["last_loss"])), float(coarsest.eps)
-    wider = "" if coarsest.bits == 64 else ", or use float64, with jax_enable_x64 set at the program's start"
-    is_moving, promised = (
-        stride > max(1e-3, 16 * eps) * size,
-        stride * norm,
-    )  # The loss change of a step, to first order.
-    changes = [result.evidence[f"measure{i}"] for i in range(len(result.rules)) if result.evidence[f"fired{i}"]]
-    if norm == 0:
-        return "The gradient is zero, so descent cannot get further from here: try another start."
-    if _rise(result) > 1:
-        return "The loss is far worse than at the start: the learning rate is too large."
-    if loss > float(coarsest.max) / 1e3:
-        return "The loss has run to the end of its type's range: it is likely unbounded."
-    if is_moving and changes and promised < eps * loss:
-        return f"The loss is too large for {coarsest.dtype} to show its change: use stop.grad_norm{wider}."
-    if is_moving and any(change > promised / 10 for change in changes):
-        return "The run was still making progress: tighten the rule, or try a larger learning rate."
-    if is_moving:
-        return "Likely a two-cycle around a minimum or a kink, or noise: try a smaller learning rate."
-    if math.isnan(stride) and (changes or norm >= 1e-3 * start_norm):
-        return f"Likely a kink, noise, an unsuitable learning rate or the floor of {coarsest.dtype}."
-    if norm < max(1e-3, 4 * eps) * start_norm and not changes:
-        return f"Likely the floor of {coarsest.dtype}: loosen the tolerance{wider}."
-    return f"Likely the learning rate is too small for {coarsest.dtype} or for this part of the loss: try a larger one."

@@ -20,7 +20,7 @@ def norm(tree: object, ord: float = 2) -> Array:
     size = total(leaves)
     if ord == 1:
         return size
-    unit = _power_of_two(size)
+    unit = power_of_two(size)
     # Finite values never reach the cap of 4. It keeps XLA from squaring a constant scale first, which overflows.
     length = jnp.sqrt(total(jnp.square(jnp.minimum(leaf * (1 / unit), 4)) for leaf in leaves)) * unit
     return jnp.where(size == 0, 0, length)  # The root's derivative at 0 is not finite.
@@ -35,7 +35,7 @@ def norm_within(tree: object, radius: Array, ord: float = 2) -> Array:
     radius = jnp.asarray(radius).astype(leaves[0].dtype)
     if ord != 2:
         return norm(leaves, ord) <= radius
-    scale = 1 / _power_of_two(radius)
+    scale = 1 / power_of_two(radius)
     return total(jnp.square(leaf * scale) for leaf in leaves) <= jnp.square(radius * scale)
 
 
@@ -65,7 +65,7 @@ def _magnitudes(tree: object) -> Leaves:
     return [leaf.astype(dtype) for leaf in leaves]
 
 
-def _power_of_two(x: Array) -> Array:
+def power_of_two(x: Array) -> Array:
     """A power of two near `x` whose reciprocal is a normal number too. Scaling by it is exact."""
     info = jnp.finfo(x.dtype)
     bits = lax.bitcast_convert_type(jnp.clip(lax.stop_gradient(x), info.tiny, 1 / info.tiny), f"int{info.bits}")

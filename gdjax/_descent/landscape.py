@@ -1,0 +1,90 @@
+"""The loss around a point as an unconstrained function of one real vector, in units of the parameters' sizes."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._descent.finding import Tolerances
+from gdjax._descent.objective import Evaluation, Objective, probe
+from gdjax._tracing import jaxprs
+from gdjax._tracing.norms import norm, power_of_two
+from gdjax._tracing.trees import Leaves, as_real_vector
+
+_NOT_DIFFERENTIABLE = {"custom_vjp_call", "pure_callback", "io_callback", "ffi_call"}
+
+
+class Landscape:
+    """Under a projection P, the function is `loss(P(w))`, around a `w` just outside the bounds that hold the point.
+
+    Its Hessian there is that of the loss along the boundary, with the boundary's own curvature.
+    """
+
+    def __init__(self, objective: Objective, point: Evaluation, x0: Leaves, is_free: Array, limits: Tolerances) -> None:
+        self._objective, self._step, self._limits, self.is_free = objective, point.step, limits, is_free
+        (x, self._unravel), start = as_real_vector(point.params), as_real_vector(x0)[0]
+        size = jnp.maximum(jnp.abs(x), jnp.abs(start))
+        self.unit = jnp.where(size > 0, power_of_two(size), 1)  # Scaling by it is exact, and keeps products in range.
+        self.x, self.start = x / self.unit, start / self.unit
+        self.centre, self._stiffness = self.x, jnp.zeros_like(x)
+        if objective.projection is None:
+            self.loss, self.grad = point.loss, self._in_units(point.grad)
+        else:
+            self._step_outside(point)
+            self.loss, self.grad = self.evaluate(self.centre)
+
+    def evaluate(self, w: Array) -> tuple[Array, Array]:
+        """The loss and its gradient."""
+        if self._objective.projection is None:
+            point = self._objective.evaluate_whole(self._unravel(w * self.unit), self._step)
+            return point.loss, self._in_units(point.grad)
+        inside, pull_back = jax.vjp(self.project, w)
+        point = self._objective.evaluate_whole(self._unravel(inside * self.unit), self._step)
+        return point.loss, jnp.where(self.is_free, pull_back(self._in_units(point.grad))[0], 0)
+
+    def project(self, w: Array) -> Array:
+        return as_real_vector(self._objective.project(self._unravel(w * self.unit)))[0] / self.unit
+
+    def hessian_times(self, vector: Array) -> Array:
+        vector = jnp.where(self.is_free, vector, 0)
+        if self._has_second_derivative:
+            image = jax.jvp(lambda w: self.evaluate(w)[1], (self.centre,), (vector,))[1]
+        else:
+            sizes = jnp.maximum(jnp.abs(self.x), self._limits.loose)
+            span = self._limits.loose / jnp.max(jnp.abs(vector) / sizes, initial=self._limits.eps)
+            ends = jax.lax.map(
+                lambda w: self.evaluate(w)[1], jnp.stack([self.centre + s * vector for s in (span, -span)])
+            )
+            image = (ends[0] - ends[1]) / (2 * span)
+        if self._objective.projection is None:
+            return image
+        # The function is flat across the boundary. Some stiffness there keeps rounding from looking like a saddle.
+        across = jax.linearize(lambda w: w - self.project(w), self.centre)[1]
+        (stiff,) = jax.linear_transpose(across, vector)(self._stiffness * across(vector))
+        return image + jnp.where(self.is_free, stiff, 0)
+
+    def offset(self, step: Array) -> Array:
+        """How far the point is from where `step`, subtracted from the centre, leads."""
+        if self._objective.projection is None:
+            return step
+        inside, along = jax.jvp(self.project, (self.centre,), (step,))
+        return self.x - inside + along
+
+    def _in_units(self, grad: Leaves) -> Array:
+        return jnp.where(self.is_free, as_real_vector([g.conj() for g in grad])[0] * self.unit, 0)
+
+    def _step_outside(self, point: Evaluation) -> None:
+        """Push the entries that a bound holds outwards, and nudge the others downhill, off any bound they touch."""
+        eps, _, loose = self._limits
+        reach, slope, grad = loose * norm(point.params), norm(point.grad), self._in_units(point.grad)
+        rate = jnp.where(reach > 0, reach, loose) / jnp.where(slope > 0, slope, 1)
+        tried = as_real_vector(probe(point.params, point.grad, rate))[0] / self.unit
+        inside = self.project(tried)
+        is_held = (inside != tried) & (jnp.abs(inside - self.x) <= loose * jnp.abs(self.x))
+        nudged = self.x - jnp.sign(grad) * jnp.maximum(2 * eps * jnp.abs(self.x), eps**2)
+        self.centre = jnp.where(is_held, tried, nudged)
+        self._stiffness = jnp.where(is_held, jnp.square(self.unit / jnp.max(self.unit)) * norm(grad), 0)
+
+    @property
+    def _has_second_derivative(self) -> bool:
+        equations = jaxprs.equations(self._objective.loss.program.code.jaxpr)
+        return not any(eqn.primitive.name in _NOT_DIFFERENTIABLE for eqn in equations)

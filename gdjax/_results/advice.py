@@ -1,0 +1,90 @@
+"""What to try after a run that did not converge. Each piece of advice rests on the run's evidence."""
+
+import math
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax._descent.finding import Shape
+from gdjax._tracing.trees import is_array, is_key
+
+if TYPE_CHECKING:
+    from gdjax._results.result import Result
+
+_FAR_WORSE = "The loss ended far worse than it began: the learning rate is too large, so try a smaller one."
+_SPENT = "The schedule's rate is too small here to move the parameters, so more steps help only with a longer schedule."
+_DECAY = (
+    "The optimizer's weight decay holds the parameters away from the minimum of fun. "
+    "To have the penalty judged too, add it to fun instead."
+)
+
+
+def on_budget(result: "Result") -> str:
+    evidence = result.evidence
+    if _rise(result, "start_loss") > 1:
+        return _FAR_WORSE
+    if not result.rules:
+        return ""
+    if evidence.get("is_spent"):
+        return _SPENT
+    if evidence.get("decays") and evidence.get("shape"):  # A run gets a review once it has settled.
+        return _DECAY
+    if _rise(result, "start_loss") > 0:
+        return "The loss ended worse than it began: try a smaller learning rate."
+    if _rise(result, "previous_loss") > 16 * _precision(result).eps:
+        return "The last step made the loss worse: a smaller or decaying learning rate may let the run settle."
+    if evidence.get("stride") == 0 and result.steps:
+        return "The last step did not move the parameters: the learning rate may be too small."
+    return "Raise max_steps and pass resume=result, or try another learning rate."
+
+
+def on_stall(result: "Result") -> str:
+    evidence, info = result.evidence, _precision(result)
+    shape, stride = Shape(int(evidence.get("shape", 0))), float(evidence.get("stride", math.nan))
+    slope, loss, eps = float(result.grad_norm), abs(float(evidence["last_loss"])), float(info.eps)
+    size = math.hypot(*(np.linalg.norm(np.abs(leaf).astype(float)) for leaf in _floats(result)))
+    wider = "" if info.bits == 64 else ", or use float64, with jax_enable_x64 set at the program's start"
+    changes = [evidence[f"measure{i}"] for i in range(len(result.rules)) if evidence.get(f"fired{i}")]
+    is_moving, promised = stride > max(1e-3, 16 * eps) * size, stride * slope  # A step's gain, to first order.
+    if _rise(result, "start_loss") > 1:
+        return _FAR_WORSE
+    if slope == 0 or shape in (Shape.SADDLE, Shape.MAXIMUM, Shape.PLATEAU):
+        return "Descent cannot get further from here: try another start."
+    if loss > float(info.max) / 1e3:
+        return "The loss has run to the end of its type's range: it is likely unbounded."
+    if evidence.get("is_spent"):
+        return _SPENT
+    if evidence.get("decays"):
+        return _DECAY
+    if changes and stride > 0 and promised < eps * loss:
+        return f"The loss is too large for {info.dtype} to show its change: use the default rule{wider}."
+    if stride > 0 and any(change > promised / 10 for change in changes):
+        return "The run was still making progress: tighten the rule, or try a larger learning rate."
+    if is_moving:
+        return "Likely a two-cycle around a minimum or a kink, or noise: try a smaller learning rate."
+    if math.isnan(stride):
+        return "Likely noise, or an unsuitable learning rate."
+    if shape:
+        return f"The steps are too small for {info.dtype}: give a larger learning rate or none, rescale the parameters{wider}."
+    return (
+        f"The steps are too small for {info.dtype}, either at its floor or far from the minimum. "
+        "The default rule, stop.at_minimum(), tells which."
+    )
+
+
+def _rise(result: "Result", since: str) -> float:
+    """How much worse the last loss is than an earlier one, relative to that."""
+    last = float(result.evidence["last_loss"])
+    earlier = float(result.evidence.get(since, last))
+    return (earlier - last if result.maximized else last - earlier) / (abs(earlier) or 1)
+
+
+def _floats(result: "Result") -> list[np.ndarray]:
+    arrays = [leaf for leaf in jax.tree.leaves(result.params) if is_array(leaf) and not is_key(leaf)]
+    return [np.asarray(leaf) for leaf in arrays if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+
+
+def _precision(result: "Result") -> np.finfo:
+    return max((jnp.finfo(leaf.dtype) for leaf in _floats(result)), key=lambda info: float(info.eps))
