@@ -80,7 +80,7 @@ def against_optax(fun: Callable[..., object], x0: object, **options: object) -> 
     job = prepare(replace(call, optimizer=call.optimizer or optax.sgd), is_sweep=True, packs=False)
     kind: type[Outcome] = Sweep if job.grid.shape else Result
     compiled.programs.cache_clear()
-    result, compile_time, run_time = _timed(lambda: solve(kind, prepare(call, is_sweep=kind is Sweep), call))
+    result, compile_time, run_time = _timed(lambda: solve(kind, call))
     ours = Timing(compile_time, run_time, int(np.sum(result.steps, dtype=np.int64)), 0.0)
     answers = analysis.as_rows(result.params, job.grid.size)
     is_fair = np.ravel(analysis.scores(result) <= result.evidence["start_loss"] * (-1 if result.maximized else 1))

@@ -46,7 +46,7 @@ def barzilai_borwein() -> optax.GradientTransformationExtraArgs:
         (x, unravel), grad = as_real_vector(params), as_real_vector(updates)[0]
         move = x - state.x
         rate = move @ move / (move @ (grad - state.grad))
-        fallback = jnp.where(state.rate > 0, 4 * state.rate, first_rate(x, grad))
+        fallback = jnp.where(state.rate > 0, 4 * state.rate, first_rate(x, grad, value))
         rate = jnp.where(jnp.isfinite(rate) & (rate > 0), rate, fallback)
         last = cast(Guard, state.extra)
         guard, step = last.see(value, grad), -rate * grad

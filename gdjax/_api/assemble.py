@@ -13,7 +13,7 @@ from gdjax._descent.report import Report
 from gdjax._descent.status import Cause
 from gdjax._engine.job import Job
 from gdjax._results.result import on_device
-from gdjax._tracing.trees import is_traced
+from gdjax._tracing.trees import Swept, is_key, is_numeric, is_traced
 
 T = TypeVar("T")
 
@@ -57,6 +57,10 @@ def fields_of_report(job: Job, report: Report, curves: History | Log | None, end
         ),
         end=None,
     )
+    if not is_traced(report) and np.any((report.cause == Cause.BAD_LOSS) | (report.cause == Cause.BAD_GRADIENT)):
+        data = [leaf.values if isinstance(leaf, Swept) else leaf for leaf in jax.tree.leaves(job.arguments["args"])]
+        has_nan = any(np.isnan(leaf).any() for leaf in data if is_numeric(leaf) and not is_key(leaf))
+        report = report._replace(evidence=report.evidence | {"nan_in_args": xp.full(grid.size, has_nan)})
     report, fixed = on_grid((report, layout.fixed and grid.by_lane(layout.fixed, np.arange(grid.size))))
     params = layout.tree(report.params, fixed)
     return {

@@ -11,7 +11,6 @@ import optax
 from chex import ArrayTree
 
 from gdjax._api.options import DEFAULT_RULE, Options
-from gdjax._api.prepare import prepare
 from gdjax._api.solve import solve
 from gdjax._descent.history import Record
 from gdjax._descent.rules import Rule
@@ -82,7 +81,7 @@ def minimize(
         learning_rate: A number, an optax schedule, or a pytree with one for each part of `x0`.
         optimizer: An optax transformation, such as `optax.adam(1e-3)`, or a factory, such as `optax.adam`.
         hyperparams: The keywords that a factory gets besides `learning_rate`.
-        stop: A rule from `gdjax.stop`, or None to take all the steps.
+        stop: A rule from `gdjax.stop`, by default `at_minimum()`, or None to take all the steps.
         max_steps: The most updates that a run may take. With `resume`, it is the total.
         has_aux: Whether `fun` returns `(loss, aux)`. The result's `aux` is that of the returned point.
         grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
@@ -98,8 +97,7 @@ def minimize(
     Returns:
         A `Result`. How the run ended is its `status` and `message`, and never an exception.
     """
-    options = Options(**locals())
-    return solve(Result, prepare(options, is_sweep=False), options)
+    return solve(Result, Options(**locals()))
 
 
 @_lists_keywords
@@ -129,8 +127,7 @@ def maximize(
     Returns:
         A `Result`, whose `loss` is the value of `fun` as it is written.
     """
-    options = Options(**locals(), maximize=True)
-    return solve(Result, prepare(options, is_sweep=False), options)
+    return solve(Result, Options(**locals(), maximize=True))
 
 
 @_lists_keywords
@@ -174,7 +171,8 @@ def sweep(
             its own steps.
         optimizer: An optax transformation, a factory such as `optax.adam`, or an `over` of a dict of them by label.
         hyperparams: The keywords that a factory gets besides `learning_rate`. Each may be an `over`.
-        stop: A rule from `gdjax.stop`, whose thresholds may be `over`s, or None to take all the steps.
+        stop: A rule from `gdjax.stop`, by default `at_minimum()`, or None to take all the steps. Its thresholds may
+            be `over`s.
         max_steps: The most updates that a run may take. With `resume`, it is the total.
         has_aux: Whether `fun` returns `(loss, aux)`. The result's `aux` is that of the returned point.
         grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
@@ -192,11 +190,7 @@ def sweep(
     Returns:
         A `Sweep`, which has the fields of a `Result` with the grid's shape in front.
     """
-    options = Options(**locals())
-    job = prepare(options, is_sweep=True)
-    if not job.grid.shape:
-        raise ValueError("sweep has no axis: wrap the values to try in gdjax.over(...), or call gdjax.minimize.")
-    return solve(Sweep, job, options)
+    return solve(Sweep, Options(**locals()))
 
 
 def load(path: str | os.PathLike[str], like: object = None) -> Result | Sweep:

@@ -7,18 +7,20 @@ import jax
 import numpy as np
 from chex import ArrayTree
 
+from gdjax._api import narrowing
 from gdjax._api.options import Options
 from gdjax._descent import rules
 from gdjax._descent.history import Record, Recorder
 from gdjax._descent.objective import STEP, Evaluation, Objective
 from gdjax._descent.optimizers import Descent, Optimizer, SelfTuning
 from gdjax._descent.problem import Problem
+from gdjax._descent.projection import check_projection
 from gdjax._descent.rules import Point, Rule
 from gdjax._descent.trace_objective import as_tuple, trace_objective
 from gdjax._descent.trace_optimizer import Settings, is_transformation, trace_optimizer, trace_schedule
 from gdjax._engine.job import Job
 from gdjax._inputs import checks
-from gdjax._inputs.arrays import is_numbers
+from gdjax._inputs.arrays import is_numbers, is_rows
 from gdjax._inputs.axes import Grid, Over
 from gdjax._inputs.data import Minibatches, is_stream
 from gdjax._inputs.layout import Layout, lay_out, packed
@@ -40,7 +42,8 @@ def prepare(options: Options, is_sweep: bool, packs: bool = True) -> Job:
     hyperparams = grid.mark(dict(options.hyperparams or {}), "")
     rule = _mark_thresholds(options.stop, grid)
 
-    arguments = {"x0": (x0, layout.fixed), "args": args, "learning_rate": rates, "hyperparams": hyperparams}
+    lists_as_arrays = jax.tree.map(lambda arg: np.asarray(arg) if is_rows(arg) else arg, args, is_leaf=is_rows)
+    arguments = {"x0": (x0, layout.fixed), "args": lists_as_arrays, "learning_rate": rates, "hyperparams": hyperparams}
     has_minibatches = any(isinstance(arg, Minibatches) for arg in jax.tree.leaves(args, is_leaf=is_stream))
     if packs and (has_minibatches or len(x0) >= _MANY_LEAVES):
         x0, layout = packed(x0, layout, jax.tree.leaves(owners) or [0] * len(x0))
@@ -64,7 +67,11 @@ def prepare(options: Options, is_sweep: bool, packs: bool = True) -> Job:
         optimizer = _optimizer(candidate, rates, owners, hyperparams, objective, point, layout)
         return Problem(objective, optimizer, rule, recorder, bool(options.keep_best))
 
-    return Job(x0, list(map(problem, candidates)), optimizer_axis, grid, max_steps, layout, aux, metrics, arguments)
+    job = Job(x0, list(map(problem, candidates)), optimizer_axis, grid, max_steps, layout, aux, metrics, arguments)
+    narrowing.check(options, job)
+    if objective.projection is not None:
+        check_projection(objective.projection, grid.by_lane(x0, np.array(0)))
+    return job
 
 
 def _rates(rate: object, params: ArrayTree, grid: Grid) -> tuple[list[Rate], ArrayTree]:

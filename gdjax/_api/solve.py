@@ -1,13 +1,16 @@
-"""Running a job to its result: on the host's scheduler, or inside the caller's JAX transformation."""
+"""From a call to its result: on the host's scheduler, or inside the caller's JAX transformation."""
 
 import time
 import weakref
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from gdjax._api import differentiate
+import jax
+
+from gdjax._api import differentiate, eager
 from gdjax._api.assemble import fields_of_job, fields_of_report
 from gdjax._api.options import Options
+from gdjax._api.prepare import prepare
 from gdjax._descent.status import Cause
 from gdjax._engine import call_record, checkpoint, traced
 from gdjax._engine.call_record import CallRecord
@@ -16,16 +19,34 @@ from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor
 from gdjax._engine.scheduler import Scheduler
 from gdjax._results.result import Interrupted, Outcome
+from gdjax._results.runs import Sweep
 
 R = TypeVar("R", bound=Outcome)
 
 _CHEAP_SECONDS = 0.1  # After a snapshot that took longer to fetch, the callback waits four times as long.
 
 
-def solve(kind: type[R], job: Job, options: Options) -> R:
-    differentiate.check(job, options.differentiate)
-    if not traced.is_tracing():
-        return _on_host(kind, job, options)
+def solve(kind: type[R], options: Options) -> R:
+    debugs_nans, is_eager = jax.debug_nans.value, jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    # The guards compute with NaN on purpose, and the loops exist only compiled. So JAX's debugging switches are off
+    # inside, and apply to calls of the user's function before and after.
+    with jax.debug_nans(False), jax.disable_jit(False):
+        job = prepare(options, is_sweep=kind is Sweep)
+        if kind is Sweep and not job.grid.shape:
+            raise ValueError("sweep has no axis: wrap the values to try in gdjax.over(...), or call gdjax.minimize.")
+        differentiate.check(job, options.differentiate)
+        if traced.is_tracing():
+            return _traced(kind, job, options)
+        if is_eager:
+            with jax.disable_jit():
+                eager.evaluate(options, job, 0, eager.start_of(job, 0), eager.as_traced(job, eager.args_of(job, 0)), 0)
+        result = _on_host(kind, job, options)
+    if debugs_nans:
+        eager.replay_failure(options, job, result)
+    return result
+
+
+def _traced(kind: type[R], job: Job, options: Options) -> R:
     for name in ("progress", "callback", "time_limit", "resume", "prune", "devices"):
         if getattr(options, name) is not None and getattr(options, name) is not False:
             raise TypeError(f"{name} needs the host, so it cannot be used under jax.jit, jax.vmap or jax.grad.")

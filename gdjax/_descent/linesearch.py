@@ -61,6 +61,12 @@ class Guard(NamedTuple):
         return jnp.where(is_good, share, 0)
 
 
-def first_rate(x: Array, grad: Array) -> Array:
-    """A rate whose step is a tenth of the parameters' size, or of 1, whatever the scale of the loss."""
-    return 0.1 * jnp.maximum(norm(x), 1) / jnp.maximum(norm(grad), jnp.finfo(grad.dtype).tiny)
+def first_rate(x: Array, grad: Array, loss: Array) -> Array:
+    """A rate whose step is a tenth of the parameters' size. From zero, it promises a tenth of the loss."""
+    slope = jnp.maximum(norm(grad), jnp.finfo(grad.dtype).tiny)
+    return 0.1 * jnp.where(norm(x) > 0, norm(x), loss_scale(loss, x.dtype) / slope) / slope
+
+
+def loss_scale(loss: Array, dtype: np.dtype) -> Array:
+    """Where the loss is zero too, nothing gives a scale, and the line search must find one."""
+    return jnp.where(loss == 0, 1, jnp.abs(loss)).astype(dtype)

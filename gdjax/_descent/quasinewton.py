@@ -8,13 +8,13 @@ import optax
 from chex import ArrayTree
 from jax import Array, lax
 
-from gdjax._descent.linesearch import PATIENCE, Guard, first_rate
+from gdjax._descent.linesearch import PATIENCE, Guard, first_rate, loss_scale
 from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import as_real_vector, select
 
 T = TypeVar("T")
 
-_NEGLIGIBLE = 1e-12  # A start this small says nothing about the parameter's scale.
+_MOST_SEPARATE = 64  # More parameters than this are taken to be a model's, which share their units.
 
 
 class SelfTuningState(NamedTuple):
@@ -22,8 +22,8 @@ class SelfTuningState(NamedTuple):
     grad: Array
     moves: Array  # The last few steps, newest first; zero where there is none.
     changes: Array  # The changes of the gradient over them.
-    rates: Array  # One for each parameter: the diagonal of the inverse Hessian.
-    rate: Array  # One for all.
+    scales: Array  # The roots of the inverse Hessian's diagonal, and zero where nothing is known yet.
+    rate: Array  # One for all parameters, which steps under a projection fall back on.
     share: Array  # How much of the last step the line search allowed.
     guard: Guard
 
@@ -32,13 +32,13 @@ def self_tuning(project: Callable[[T], T] | None = None) -> optax.GradientTransf
     """Short-memory BFGS on top of a rate for each parameter, guarded by a non-monotone line search.
 
     The rates begin in proportion to each parameter's size and are then learnt from the curvature (Gilbert and
-    Lemaréchal's diagonal update), so a start near zero does no lasting harm. The state is 9 vectors; up to 64
+    Lemaréchal's diagonal update), so neither units nor a start near zero do harm. The state is 9 vectors; up to 64
     parameters, where memory is no concern, 23. `update` needs `value` and `value_fn`, as optax's line searches do.
     """
 
     def init(params: ArrayTree) -> SelfTuningState:
         x, _ = as_real_vector(params)
-        pairs = jnp.zeros((10 if x.size <= 64 else 3, x.size), x.dtype)
+        pairs = jnp.zeros((10 if x.size <= _MOST_SEPARATE else 3, x.size), x.dtype)
         one = jnp.ones((), x.dtype)
         return SelfTuningState(x, jnp.zeros_like(x), pairs, pairs, jnp.ones_like(x), one, one, Guard.new(x.dtype))
 
@@ -50,15 +50,18 @@ def self_tuning(project: Callable[[T], T] | None = None) -> optax.GradientTransf
         def allowed(step: Array) -> Array:
             return step if project is None else as_real_vector(project(unravel(x + step)))[0] - x
 
-        learnt = select(state.guard.is_new, _first_guess(state, x, grad), _learn(state, x, grad))
+        guess = _first_guess(state, x, grad, value)
+        learnt = select(state.guard.is_new, guess, _learn(state, x, grad))
         plain = allowed(-learnt.rate * grad)
         is_free = jnp.ones(x.shape, bool) if project is None else (plain != 0) | (x - learnt.rate * grad == x)
         guard = state.guard.see(value, jnp.where(is_free, grad, 0))
-        # The scaling may be what keeps the run from moving, so try without it before giving up.
-        learnt = select(guard.idle == PATIENCE // 2, _forget(learnt, jnp.full_like(x, first_rate(x, grad))), learnt)
+        # The scaling may be what keeps the run from moving, so start it anew before giving up.
+        learnt = select(guard.idle == PATIENCE // 2, _forget(learnt, guess.scales), learnt)
         step = _direction(learnt, is_free)
         # Where the loss is nearly straight the step is huge, and may leap over the minimum onto a plateau.
-        step = allowed(step / jnp.maximum(norm(step) / jnp.maximum(norm(x), 1), 1))
+        length, size, last = (norm(_over(vector, learnt.scales)) for vector in (step, x, x - state.x))
+        reach = jnp.maximum(size / 2, 2 * last)
+        step = allowed(jnp.where(state.guard.is_new | (length <= reach) | (reach == 0), 1, reach / length) * step)
         if project is not None:
             # A projection can spoil a scaled step, but never a plain one.
             is_spoilt = (grad @ step > 0.1 * (grad @ plain)) | (state.share < 1)
@@ -70,36 +73,51 @@ def self_tuning(project: Callable[[T], T] | None = None) -> optax.GradientTransf
     return optax.GradientTransformationExtraArgs(init, cast(optax.TransformUpdateExtraArgsFn, update))
 
 
-def _first_guess(state: SelfTuningState, x: Array, grad: Array) -> SelfTuningState:
-    size = jnp.where(jnp.abs(x) > _NEGLIGIBLE, jnp.abs(x), 1)
-    rates = size * (size * (0.1 / jnp.maximum(norm(size * grad), jnp.finfo(x.dtype).tiny)))
-    return _forget(state._replace(x=x, grad=grad, rate=first_rate(x, grad)), rates)
+def _first_guess(state: SelfTuningState, x: Array, grad: Array, value: Array) -> SelfTuningState:
+    """Scales that move no parameter by more than a tenth of its size.
+
+    A parameter at zero gets the size at which it would matter to the loss as much as the others do.
+    """
+    weight = norm(x * grad)
+    weight = jnp.where(weight > 0, weight, loss_scale(value, x.dtype))
+    others = _over(weight, jnp.abs(grad))
+    if x.size > _MOST_SEPARATE:
+        others = jnp.where(norm(x) > 0, norm(x) / x.size**0.5, _over(weight, norm(grad)))
+    size = jnp.where(jnp.abs(x) > jnp.finfo(x.dtype).tiny ** 0.9, jnp.abs(x), others)
+    scales = _over(size, jnp.sqrt(10 * norm(size * grad)))
+    return _forget(state._replace(x=x, grad=grad, rate=first_rate(x, grad, value)), scales)
 
 
-def _forget(state: SelfTuningState, rates: Array) -> SelfTuningState:
-    return state._replace(moves=jnp.zeros_like(state.moves), changes=jnp.zeros_like(state.changes), rates=rates)
+def _forget(state: SelfTuningState, scales: Array) -> SelfTuningState:
+    return state._replace(moves=jnp.zeros_like(state.moves), changes=jnp.zeros_like(state.changes), scales=scales)
 
 
 def _learn(state: SelfTuningState, x: Array, grad: Array) -> SelfTuningState:
     move, change = x - state.x, grad - state.grad
     curvature = move @ change
-    scaled = state.rates * (curvature / (change @ (state.rates * change)))
-    pull = move / scaled
-    rates = 1 / (1 / scaled + change * (change / curvature) - pull * (pull / (move @ pull)))
+    # In units of the scales, the Hessian's diagonal is 1 before the update.
+    scales = state.scales * (jnp.sqrt(curvature) / norm(state.scales * change))
+    s, y = _over(move, scales), change * scales
+    diagonal = 1 + y * (y / curvature) - s * (s / (s @ s))
     convex = state._replace(
         moves=jnp.concatenate([move[None], state.moves[:-1]]),
         changes=jnp.concatenate([change[None], state.changes[:-1]]),
-        rates=jnp.where(jnp.isfinite(rates) & (rates > 0), rates, scaled),
+        scales=jnp.where(diagonal > 0, scales * lax.rsqrt(diagonal), scales),
         rate=move @ move / curvature,
     )
-    is_convex = (curvature > jnp.finfo(x.dtype).eps * (jnp.abs(move) @ jnp.abs(change))) & jnp.isfinite(scaled).all()
+    is_convex = (curvature > jnp.finfo(x.dtype).eps * (jnp.abs(move) @ jnp.abs(change))) & jnp.isfinite(scales).all()
     # With no curvature to go by, lengthen a step that was taken whole.
-    growth = jnp.where(state.share == 1, 4, jnp.maximum(state.share, 1e-3))
-    largest = jnp.finfo(x.dtype).max
-    concave = _forget(
-        state._replace(rate=jnp.minimum(state.rate * growth, largest)), jnp.minimum(state.rates * growth, largest)
-    )
-    return select(is_convex, convex, concave)._replace(x=x, grad=grad)
+    growth, largest = jnp.where(state.share == 1, 4, jnp.maximum(state.share, 1e-3)), jnp.finfo(x.dtype).max
+    concave = state._replace(rate=jnp.minimum(state.rate * growth, largest))
+    learnt = select(is_convex, convex, _forget(concave, jnp.minimum(state.scales * jnp.sqrt(growth), largest)))
+    # A parameter that had no size and no gradient at the start gets its scale once it has a gradient.
+    late = _over(jnp.sqrt(jnp.abs(curvature)), jnp.maximum(jnp.abs(change), jnp.abs(grad)))
+    return learnt._replace(x=x, grad=grad, scales=jnp.where(learnt.scales > 0, learnt.scales, late))
+
+
+def _over(a: Array, b: Array) -> Array:
+    """`a / b`, and zero where `b` is."""
+    return jnp.where(b != 0, a / jnp.where(b != 0, b, 1), 0)
 
 
 def _direction(state: SelfTuningState, is_free: Array) -> Array:
@@ -118,4 +136,6 @@ def _direction(state: SelfTuningState, is_free: Array) -> Array:
         return step + (weight - change @ step / curvature) * move, None
 
     rest, weights = lax.scan(peel, jnp.where(is_free, state.grad, 0), (moves, changes, curvatures))
-    return -lax.scan(restore, state.rates * rest, (moves, changes, curvatures, weights), reverse=True)[0]
+    return -lax.scan(
+        restore, state.scales * (state.scales * rest), (moves, changes, curvatures, weights), reverse=True
+    )[0]

@@ -13,8 +13,7 @@ from jax import Array
 
 from gdjax._descent.loss import Loss, Value, cut_up
 from gdjax._descent.objective import Objective
-from gdjax._inputs import integers
-from gdjax._inputs.arrays import is_numbers
+from gdjax._inputs.arrays import is_rows, refuse_masked
 from gdjax._inputs.data import Minibatches, is_stream
 from gdjax._inputs.layout import Layout
 from gdjax._tracing.program import trace
@@ -59,7 +58,6 @@ def trace_objective(
         rows = iter(sizes)
         draws = [_batch_of(s, next(rows)) if isinstance(s, Minibatches) else s.key for s in streams]
         program = trace("fun", value, inputs, params, draws)
-        integers.check(program.code.jaxpr, (inputs, params, [getattr(s, "data", s.key) for s in streams]))
         if grad is None and not program.has_foreign_derivative:
             return Loss(program, has_gradient=False)
         return Loss(trace("fun" if grad is None else "grad", both, inputs, params, draws), has_gradient=True)
@@ -93,16 +91,14 @@ def _is_data(leaf: object) -> bool:
 def _with_data_arrays(args: tuple[object, ...]) -> tuple[object, ...]:
     """Turn each list of numbers into an array. A list of whole numbers may hold sizes, so it stays concrete."""
 
-    def is_list(arg: object) -> bool:
-        return isinstance(arg, list) and is_numbers(arg) and len({np.shape(row) for row in arg}) == 1
-
     def convert(arg: object) -> object:
-        if not is_list(arg):
+        refuse_masked("args", arg)
+        if not is_rows(arg):
             return arg
         array = np.asarray(arg)
         return array if array.dtype.kind in "fc" else _Concrete(array)
 
-    return jax.tree.map(convert, args, is_leaf=is_list)
+    return jax.tree.map(convert, args, is_leaf=is_rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,8 +19,19 @@ def is_numbers(value: object) -> bool:
     return len(value) > 0 and all(isinstance(item, plain) or is_numbers(item) for item in value)
 
 
+def is_rows(value: object) -> bool:
+    """Whether `value` is a list of numbers, or of equally long lists of them."""
+    return isinstance(value, list) and is_numbers(value) and len({np.shape(row) for row in value}) == 1
+
+
+def refuse_masked(name: str, value: object) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} holds a masked array, whose mask JAX would drop: pass .filled() and the mask apart.")
+
+
 def as_array(name: str, value: object) -> Array:
     """A number, a list of numbers or a pandas column as a NumPy array. A JAX array stays as it is."""
+    refuse_masked(name, value)
     if is_array(value):
         return value
     try:

@@ -53,8 +53,11 @@ class Grid:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def stride(self, axis: str) -> int:
+        return math.prod(self.shape[list(self.sizes).index(axis) + 1 :])
+
     def position(self, axis: str, lanes: np.ndarray) -> np.ndarray:
-        stride = math.prod(self.shape[list(self.sizes).index(axis) + 1 :])
+        stride = self.stride(axis)
         return lanes // stride - lanes // (stride * self.sizes[axis]) * self.sizes[axis]  # NumPy's % is far slower.
 
     def by_lane(self, leaves: Leaves, lanes: np.ndarray) -> Leaves:

@@ -48,6 +48,20 @@ def scores(runs: Outcome) -> np.ndarray:
     return np.where(runs.failed, np.inf, np.asarray(runs.loss).astype(float) * (-1 if runs.maximized else 1))
 
 
+def far_worse(runs: "Sweep") -> np.ndarray:
+    """The runs that converged at a far worse loss than another run on the same data reached, as dead networks do."""
+    losses, start = scores(runs), np.asarray(runs.evidence["start_loss"]).astype(float) * (-1 if runs.maximized else 1)
+    alike = tuple(i for i, name in enumerate(runs.axes) if (name, "args") not in runs.roles)
+    best = np.fmin.reduce(losses, alike, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        gap, gain = losses - best, np.maximum(start - best, 1e-3 * np.abs(best))
+        return runs.converged & ((gap > gain / 10) | ((gap > gain / 200) & (gap > 10 * best) & (best >= 0)))
+
+
+def succeeded(runs: "Sweep") -> np.ndarray:
+    return runs.converged & ~far_worse(runs)
+
+
 def rate_axes(runs: "Sweep") -> list[str]:
     """The axes that hold learning rates, whatever they are called."""
     return [name for name, role in runs.roles if role == "learning_rate" and name in runs.axes]

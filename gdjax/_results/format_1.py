@@ -25,7 +25,10 @@ def migrate(fields: dict[str, object]) -> dict[str, object]:
     if isinstance(saved := content["checkpoint"], dict):
         change_rules = sum(name in _CHANGE_RULES for name in cast(tuple[str, ...], content["rules"]))
         states = [_state(state, change_rules) for state in saved["states"]]
-        content["checkpoint"] = {"call": _call(saved["settings"]), "states": states}
+        call = _call(saved["settings"])
+        if any(_is_self_tuning(state["optimizer"]) for state in states):
+            call.pop("optimizer constants", None)  # They were that rule's own, and some are gone.
+        content["checkpoint"] = {"call": call, "states": states}
     return content
 
 
@@ -65,7 +68,7 @@ def _state(old: _Fields, change_rules: int) -> _Fields:
     state = point("", old["here"]) | {
         "gradient": old["here"][count + 2 : 2 * count + 2],
         "aux": old["here"][2 * count + 2 :],
-        "optimizer": old["memory"],
+        "optimizer": _optimizer_state(old["memory"]),
         "stop": _stop_state(old["rule_state"], change_rules),
         "cause": old["cause"],
         "previous_params": old["previous"],
@@ -73,6 +76,15 @@ def _state(old: _Fields, change_rules: int) -> _Fields:
         "start_grad_norm": [start_grad_norm],
     }
     return state | point("best_", old["kept"]) | point("fallback_", old["kept"]) if old["kept"] else state
+
+
+def _is_self_tuning(leaves: list[np.ndarray]) -> bool:
+    return [leaf.ndim - 1 for leaf in leaves] == [1, 1, 2, 2, 1, 0, 0, 1, 0, 0, 0]
+
+
+def _optimizer_state(leaves: list[np.ndarray]) -> list[np.ndarray]:
+    """The rule with no rate kept a rate for each parameter, where it now keeps the root."""
+    return [*leaves[:4], np.sqrt(leaves[4]), *leaves[5:]] if _is_self_tuning(leaves) else leaves
 
 
 def _stop_state(leaves: list[np.ndarray], change_rules: int) -> list[np.ndarray]:

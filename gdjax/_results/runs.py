@@ -80,20 +80,25 @@ class Sweep(Outcome):
         return Result.of(fields | {"params": on_device(fields["params"]), "setting": picked, "index": full})
 
     def best(self, by: str | Callable[[Result], SupportsFloat] = "loss") -> Result:
-        """Of the runs that did not fail: the best loss, the fewest `"steps"` to converge, or the lowest `by(run)`."""
+        """The best of the runs that did not fail.
+
+        Args:
+            by: `"loss"`; `"steps"`, for the quickest to converge at a loss that is not far worse than the best; or a
+                function of a `Result`, for its lowest value.
+        """
         self._require_plain()
         if callable(by):
             scores = np.full(self.shape, np.nan)
             for index in zip(*np.nonzero(~self.failed), strict=True):
                 scores[index] = float(by(self[index]))
         elif by == "steps":
-            scores = np.where(self.converged, self.steps, np.nan)
+            scores = np.where(analysis.succeeded(self), self.steps, np.nan)
         elif by == "loss":
             scores = np.where(self.failed, np.nan, analysis.scores(self))
         else:
             raise ValueError(f"by must be 'loss', 'steps' or a function of a Result, not {by!r}.")
         if (candidates := np.flatnonzero(~np.isnan(scores))).size == 0:
-            reason = "no run converged" if by == "steps" else "every run failed, or scored NaN"
+            reason = "no run converged near the best loss" if by == "steps" else "every run failed, or scored NaN"
             raise ValueError(f"There is no best run: {reason}. Print the sweep for advice.")
         return self[np.unravel_index(candidates[scores.flat[candidates].argmin()], self.shape)]
 

@@ -46,7 +46,9 @@ def _rows(runs: "Sweep") -> list[tuple[str, str]]:
     rows = [("status", ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status]))]
     if not runs.failed.all():
         rows.append(("best", _run(runs.best())))
-    if runs.converged.any():
+    if poor := np.count_nonzero(analysis.far_worse(runs)):
+        rows[0] = ("status", rows[0][1].replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)"))
+    if analysis.succeeded(runs).any():
         rows.append(("quickest", _run(runs.best(by="steps"))))
     notes = [] if runs.converged.any() else _why_none_converged(runs)
     for axis in analysis.rate_axes(runs)[:3]:

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-_MARKS = {Status.CONVERGED: "o", Status.MAX_STEPS: ".", Status.STALLED: "s", Status.STOPPED: "v", Status.RUNNING: ">"}
+_FAR_WORSE = -1  # It stands for the status of a run that converged, but is no success.
+_MARKS = {
+    _FAR_WORSE: "+",
+    Status.CONVERGED: "o",
+    Status.MAX_STEPS: ".",
+    Status.STALLED: "s",
+    Status.STOPPED: "v",
+    Status.RUNNING: ">",
+}
 _FAILED = "0.85"
 
 
@@ -35,7 +43,7 @@ def sweep(runs: Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
     if not numeric:
         raise ValueError(f"plot.sweep needs an axis of numbers, such as learning rates; {list(runs.axes)} has none.")
     # Lower is better, and a run with nothing to show is infinite.
-    costs = np.where(runs.converged, runs.steps, np.inf) if y == "steps" else analysis.scores(runs)
+    costs = np.where(analysis.succeeded(runs), runs.steps, np.inf) if y == "steps" else analysis.scores(runs)
     sizes = dict(zip(runs.axes, runs.shape, strict=True))
     varied = [name for name in runs.axes if sizes[name] > 1 and (name not in repeats or name in numeric)]
     is_map = len(varied) == 2 and set(varied) <= set(numeric)
@@ -82,7 +90,8 @@ def _shown_range(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
 def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], repeats: list[str]) -> dict[str, Artist]:
     order = np.argsort(runs.axes[shown[0]])
     x, sign = np.asarray(runs.axes[shown[0]])[order], _sign(runs, y)
-    grouped, statuses = (analysis.across(runs, values, shown, repeats)[order] for values in (costs, runs.status))
+    kinds = np.where(analysis.far_worse(runs), _FAR_WORSE, runs.status)
+    grouped, statuses = (analysis.across(runs, values, shown, repeats)[order] for values in (costs, kinds))
     count = grouped.shape[1]
     if count > 20:
         raise ValueError(f"plot.sweep would draw {count} lines: index the sweep first, as in runs[:, 0].")
@@ -102,9 +111,9 @@ def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], r
             ax.fill_between(x, sign * values.min(axis=1), sign * worst, is_shown, color=colour, alpha=0.2, linewidth=0)
         typical = np.take_along_axis(statuses[:, index], np.argsort(values, axis=1), axis=1)[:, values.shape[1] // 2]
         size = 22 if len(x) <= 64 else 4
-        for status in map(Status, np.unique(typical)):
-            at, label = typical == status, status.name.lower().replace("_", " ")
-            mark = _MARKS.get(status, "x")
+        for kind in np.unique(typical):
+            label = "far worse loss" if kind == _FAR_WORSE else Status(kind).name.lower().replace("_", " ")
+            at, mark = typical == kind, _MARKS.get(kind, "x")
             ax.scatter(x[at & is_shown], sign * middle[at & is_shown], size, colour, marker=mark, zorder=3)
             top = np.full(np.sum(at & ~is_shown), 0.975 - 0.03 * index)  # With no value to show, along the top.
             ax.scatter(x[at & ~is_shown], top, size, colour, marker=mark, transform=ax.get_xaxis_transform())
@@ -136,7 +145,7 @@ def _heat_map(
     mesh = ax.pcolormesh(*edges, cells, norm=norm(*limits), cmap=shades, rasterized=True)
     ax.figure.colorbar(mesh, ax=ax, label="steps to converge" if y == "steps" else "final loss")
     ax.set(ylabel=common.plain(shown[1]), yscale=scales[1])
-    missing = "did not converge" if y == "steps" else "failed"
+    missing = "did not succeed" if y == "steps" else "failed"
     return {missing: common.library("patches").Patch(color=_FAILED)} if np.ma.is_masked(cells) else {}
 
 
