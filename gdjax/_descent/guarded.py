@@ -68,7 +68,7 @@ def sync(problem: Problem, run: Run, now: Array, has_arrived: Array) -> tuple[Ru
     """Do what is due at step `now` for a run that `has_arrived` there. The row is valid if `now` is one to record."""
     is_active, point = has_arrived & run.running, run.state.point
     if not problem.objective.streams:
-        searched = reviews.ask_if_level(run) if problem.seeks_minimum else run
+        searched = reviews.ask_if_level(problem, run) if problem.seeks_minimum else run
         if problem.can_cycle:
             searched = cycles.detect_cycle(searched, Cause.PENDING_REPEAT if problem.is_reviewed else Cause.REPEAT)
         run = select(is_active & (cycles.steps_to_search(now - 1) == 1), searched, run)

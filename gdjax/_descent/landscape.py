@@ -1,5 +1,8 @@
 """The loss around a point as an unconstrained function of one real vector, in units of the parameters' sizes."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +13,9 @@ from gdjax._tracing import jaxprs
 from gdjax._tracing.norms import norm, power_of_two
 from gdjax._tracing.trees import Leaves, as_real_vector
 
+T = TypeVar("T")
+
+# With these, second derivatives come from differences of the gradient.
 _NOT_DIFFERENTIABLE = {"custom_vjp_call", "pure_callback", "io_callback", "ffi_call"}
 
 
@@ -20,7 +26,7 @@ class Landscape:
     """
 
     def __init__(self, objective: Objective, point: Evaluation, x0: Leaves, is_free: Array, limits: Tolerances) -> None:
-        self._objective, self._step, self._limits, self.is_free = objective, point.step, limits, is_free
+        self._objective, self._step, self.limits, self.is_free = objective, point.step, limits, is_free
         (x, self._unravel), start = as_real_vector(point.params), as_real_vector(x0)[0]
         size = jnp.maximum(jnp.abs(x), jnp.abs(start))
         self.unit = jnp.where(size > 0, power_of_two(size), 1)  # Scaling by it is exact, and keeps products in range.
@@ -41,16 +47,20 @@ class Landscape:
         point = self._objective.evaluate_whole(self._unravel(inside * self.unit), self._step)
         return point.loss, jnp.where(self.is_free, pull_back(self._in_units(point.grad))[0], 0)
 
+    def map(self, fun: Callable[[Array], T], vectors: Array) -> T:
+        """A few vectors go at once, which compiles sooner than a loop. Callbacks may not allow that."""
+        return jax.vmap(fun)(vectors) if len(vectors) <= 4 and self._is_plain_jax else jax.lax.map(fun, vectors)
+
     def project(self, w: Array) -> Array:
         return as_real_vector(self._objective.project(self._unravel(w * self.unit)))[0] / self.unit
 
     def hessian_times(self, vector: Array) -> Array:
         vector = jnp.where(self.is_free, vector, 0)
-        if self._has_second_derivative:
+        if self._is_plain_jax:
             image = jax.jvp(lambda w: self.evaluate(w)[1], (self.centre,), (vector,))[1]
         else:
-            sizes = jnp.maximum(jnp.abs(self.x), self._limits.loose)
-            span = self._limits.loose / jnp.max(jnp.abs(vector) / sizes, initial=self._limits.eps)
+            sizes = jnp.maximum(jnp.abs(self.x), self.limits.loose)
+            span = self.limits.loose / jnp.max(jnp.abs(vector) / sizes, initial=self.limits.eps)
             ends = jax.lax.map(
                 lambda w: self.evaluate(w)[1], jnp.stack([self.centre + s * vector for s in (span, -span)])
             )
@@ -74,7 +84,7 @@ class Landscape:
 
     def _step_outside(self, point: Evaluation) -> None:
         """Push the entries that a bound holds outwards, and nudge the others downhill, off any bound they touch."""
-        eps, _, loose = self._limits
+        eps, _, loose = self.limits
         reach, slope, grad = loose * norm(point.params), norm(point.grad), self._in_units(point.grad)
         rate = jnp.where(reach > 0, reach, loose) / jnp.where(slope > 0, slope, 1)
         tried = as_real_vector(probe(point.params, point.grad, rate))[0] / self.unit
@@ -85,6 +95,6 @@ class Landscape:
         self._stiffness = jnp.where(is_held, jnp.square(self.unit / jnp.max(self.unit)) * norm(grad), 0)
 
     @property
-    def _has_second_derivative(self) -> bool:
+    def _is_plain_jax(self) -> bool:
         equations = jaxprs.equations(self._objective.loss.program.code.jaxpr)
         return not any(eqn.primitive.name in _NOT_DIFFERENTIABLE for eqn in equations)

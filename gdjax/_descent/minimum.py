@@ -9,120 +9,128 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax._descent import newton
-from gdjax._descent.finding import Finding, Shape, Tolerances
+from gdjax._descent.finding import Finding, Shape
 from gdjax._descent.landscape import Landscape
 from gdjax._descent.newton import Newton
 from gdjax._tracing.norms import norm
+from gdjax._tracing.trees import select
 
-_OVERSHOOT = 8  # A gradient that has not turned round after this many Newton steps belongs to a tail or an inflection.
+_OVERSHOOT = 8  # This many Newton steps pass the minimum of up to an eighth power.
 _KINK_PROBES = 200
 
 
-def examine(around: Landscape, limits: Tolerances, rtol: Array | None, most_products: Array) -> Finding:
-    """`rtol` replaces both tolerances. The finding's `progress` and `is_stuck` are left to the caller."""
-    x, eps, shift = around.x, limits.eps, limits.loose**2
+class Past(NamedTuple):
+    """What the check needs to know of the run so far."""
+
+    most_products: Array  # Its budget of products with the Hessian. It is zero for a lane that wants no check.
+    has_rested: Array  # Whether the run has stopped making progress, as it does at a kink.
+    was_far: Array  # Whether the last check saw no minimum nearby. Then a loss of zero is an underflow, not a hinge.
+
+
+def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -> Finding:
+    """`rtol` replaces both tolerances. The caller fills in the finding's `progress`, and `is_stuck` but at a kink.
+
+    Flat directions and kinks are rare, and slow to compile. Unless it is `thorough`, the check finds them `UNCHECKED`.
+    """
+    x, grad, limits = around.x, around.grad, around.limits
     tight, loose = (limits.tight, limits.loose) if rtol is None else (rtol.astype(x.dtype),) * 2
-    sizes = jnp.abs(jnp.stack([x, around.start]))
+    sizes, shift = jnp.abs(jnp.stack([x, around.start])), limits.loose**2
     if x.size <= newton.MOST_DENSE:
-        model = newton.dense(around.hessian_times, around.grad, x, sizes, shift)
+        model = newton.dense(around.map(around.hessian_times, jnp.eye(x.size, dtype=x.dtype)), grad, x, sizes, shift)
     else:
-        model = newton.iterative(around.hessian_times, around.grad, sizes, shift, most_products)
-    loss, offset = jnp.abs(around.loss.astype(x.dtype)), around.offset(model.step)
+        model = newton.iterative(around.hessian_times, grad, sizes, shift, past.most_products)
+    loss, offset, (coupled, start_size) = jnp.abs(around.loss.astype(x.dtype)), around.offset(model.step), model.coupled
+    is_linear = model.diagonal * limits.tight / around.unit < jnp.finfo(x.dtype).tiny  # Or its gradient underflows.
+    is_tiny = jnp.abs(x) <= tight * start_size
 
     # No parameter can be placed better than the rounding of the others, and of the loss's own terms, allows.
-    is_flat = model.diagonal == 0
-    scale = model.coupled[0] + jnp.sqrt(loss) / jnp.sqrt(jnp.where(is_flat, jnp.inf, model.diagonal))
-    noise = jnp.minimum(4 * eps * model.amplification * scale, limits.loose / 10 * model.coupled[0] + 4 * eps * scale)
-    is_tiny = jnp.abs(x) <= tight * model.coupled[1]
-    is_singular = jnp.max(model.amplification) * shift > 0.05
-    probes = _probe(around, model, is_tiny, is_flat & around.is_free, is_singular, limits)
-    size = jnp.where(probes.is_zero, model.coupled[1], jnp.abs(x))  # A minimum at zero has only the start's scale.
+    rounding = 4 * limits.eps * (coupled + jnp.sqrt(loss) * lax.rsqrt(jnp.where(is_linear, jnp.inf, model.diagonal)))
+    noise = jnp.minimum(model.amplification * rounding, limits.loose / 10 * coupled + rounding)
+    # Look well beyond the Newton step, at zero, and across the tolerance.
+    is_leading, overshoot = _leaders(model, grad, jnp.abs(x), noise)
+    box = jnp.where(jnp.abs(x) <= tight * jnp.maximum(sizes[1], start_size), 2, loose) * jnp.abs(x)
+    moves = jnp.stack([overshoot * model.step, jnp.where(is_tiny, around.centre, 0), box * jnp.sign(grad)])
+    losses, (grad_beyond, grad_at_zero, grad_across) = around.map(around.evaluate, around.centre[None] - moves)
+
+    # A minimum at zero has no size, so the start's stands in for it.
+    is_zero = is_tiny & (jnp.abs(grad_at_zero) <= 16 * limits.eps * jnp.abs(grad))
     excess = jnp.abs(offset) - noise
-    error = jnp.max(jnp.where(excess > 0, excess / size, 0))
+    error = jnp.max(jnp.where(excess > 0, excess / jnp.where(is_zero, start_size, jnp.abs(x)), 0))
+    gain, resolution = jnp.abs(jnp.sum(grad * model.step)) / 2, jnp.sum(model.diagonal * jnp.square(rounding))
+    is_hinge = (losses[0] == 0) & (grad_beyond == 0) & ~past.was_far
+    has_turned = (jnp.sign(grad_beyond) * jnp.sign(grad) < 0) | is_hinge
+    is_slope = ~model.is_solved | jnp.any((is_linear & (grad != 0)) | (is_leading & ~has_turned))
+    is_singular, is_flat = jnp.any(model.amplification * shift > 0.05), is_linear & (grad == 0) & around.is_free
+    is_dead = no = jnp.bool_(False)
+    if thorough:
+        is_dead, is_lower = _probe_flat_directions(around, model, is_flat, is_singular, past)
+        # Along a direction without curvature, the Newton step understates the way that is left.
+        is_slope |= is_lower | (is_singular & (gain > 1e-3 * loss + resolution) & ~is_zero.any())
+    shape = jnp.where(is_dead, Shape.PLATEAU.value, jnp.where(is_slope, Shape.SLOPE.value, Shape.BOWL.value))
+    turning_point = jnp.where(model.is_concave, Shape.MAXIMUM.value, Shape.SADDLE.value)
+    shape = jnp.where(model.is_bent, jnp.where(error > 0.1, Shape.SLOPE.value, turning_point), shape).astype(jnp.int32)
+    error = jnp.where(shape == Shape.BOWL.value, error, jnp.inf)
+    finding = Finding(shape, error, norm(offset * around.unit), gain + resolution, jnp.zeros_like(gain), no)
 
-    gain = jnp.abs(jnp.sum(around.grad * model.step)) / 2
-    resolution = jnp.sum(model.diagonal * jnp.square(4 * eps * scale))
-    # Along a direction without curvature, the Newton step understates the way that is left.
-    is_vague = is_singular & (gain > 1e-3 * loss + resolution) & ~probes.is_zero.any()
-    is_leading = (jnp.abs(model.step) > 16 * noise) & (jnp.abs(around.grad) >= model.diagonal * jnp.abs(model.step) / 2)
-    is_tail = jnp.any(is_leading & ~probes.has_turned)
-    is_slope = ~model.is_solved | jnp.any(is_flat & (around.grad != 0)) | is_vague | is_tail | probes.is_lower
-    is_bent = ~model.is_convex & jnp.isfinite(model.diagonal).all()
-    shape = jnp.select(
-        [is_bent & (error > 0.1), is_bent & model.is_concave, is_bent, probes.is_dead, is_slope],
-        [jnp.int32(s) for s in (Shape.SLOPE, Shape.MAXIMUM, Shape.SADDLE, Shape.PLATEAU, Shape.SLOPE)],
-        jnp.int32(Shape.BOWL),
-    )
-    is_near = (shape == Shape.BOWL.value) & (error <= loose)
-    box = jnp.where(jnp.abs(x) <= tight * jnp.maximum(sizes[1], model.coupled[1]), 2, loose) * jnp.abs(x)
-    is_kink = _is_kink(around, box, model.diagonal * (loose * model.coupled[0] + box), ~is_near & ~probes.is_dead)
-    return Finding(
-        shape=jnp.where(is_kink, Shape.BOWL.value, shape),
-        error=jnp.where(is_kink, loose, jnp.where(shape == Shape.BOWL.value, error, jnp.inf)),
-        distance=jnp.where(is_kink, norm(box * around.unit), norm(offset * around.unit)),
-        gain=jnp.where(is_kink, jnp.sum(jnp.abs(around.grad) * box), gain + resolution),
-        progress=jnp.zeros_like(gain),
-        is_stuck=jnp.bool_(False),
-    )
-
-
-class _Probes(NamedTuple):
-    has_turned: Array  # For each entry, whether the gradient points back from well beyond the Newton step.
-    is_zero: Array  # For each entry, whether its minimum is at zero.
-    is_dead: Array  # Whether the flat entries are stranded, and neither unused nor at a minimum.
-    is_lower: Array  # Whether the loss is clearly lower along a valley.
+    # At a kink, the gradient changes across the tolerance by far more than the Hessian explains.
+    smooth = model.diagonal * (loose * coupled + box)
+    may_be_kink = past.has_rested & (error > loose) & jnp.any(jnp.abs(grad_across - grad) > 4 * smooth)
+    if not thorough:
+        is_unclear = may_be_kink | ((shape == Shape.BOWL.value) & (is_singular | is_flat.any()))
+        return finding._replace(shape=jnp.where(is_unclear, Shape.UNCHECKED.value, shape))
+    at_kink = jnp.int32(Shape.BOWL), jnp.full_like(error, loose), norm(box * around.unit), jnp.sum(jnp.abs(grad) * box)
+    is_kink = _is_kink(around, box, smooth, may_be_kink & ~is_dead)
+    return select(is_kink, Finding(*at_kink, finding.progress, is_stuck=~no), finding)
 
 
-def _probe(
-    around: Landscape, model: Newton, is_tiny: Array, is_flat: Array, is_singular: Array, limits: Tolerances
-) -> _Probes:
-    w, grad, loss = around.centre, around.grad, around.loss
-    nudge = limits.loose * jnp.maximum(jnp.abs(w), limits.loose)
+def _leaders(model: Newton, grad: Array, size: Array, noise: Array) -> tuple[Array, Array]:
+    """The entries that move most for a reason of their own, and the multiple of the step that is beyond their noise.
+
+    If such an entry's gradient has not turned round there, it is on a tail or at an inflection.
+    """
+    length = jnp.abs(model.step)
+    share = jnp.where(length > 0, length / jnp.maximum(size, noise), 0)
+    is_leading = (share > share.max() / 100) & (jnp.abs(grad) >= model.diagonal * length / 2)
+    return is_leading, _OVERSHOOT * jnp.max(jnp.where(is_leading, 2 * noise / length, 0), initial=1)
+
+
+def _probe_flat_directions(
+    around: Landscape, model: Newton, is_flat: Array, is_singular: Array, past: Past
+) -> tuple[Array, Array]:
+    """Whether the flat entries are stranded on a plateau, and whether the loss is lower along a singular valley."""
+    w, loss, (eps, tight, loose) = around.centre, around.loss, around.limits
+    nudge, valley = loose * jnp.maximum(jnp.abs(w), loose), jnp.where(is_flat, 0, model.valley)
     elsewhere = [w + nudge, w - nudge, around.start, 0, -w, 1, -1]
-    valley = jnp.where(is_flat, 0, model.valley)
-    points = jnp.stack(
-        [w - _OVERSHOOT * model.step, jnp.where(is_tiny, 0, w), w - 0.9 * valley, w + valley]
-        + [jnp.where(is_flat, other, w) for other in elsewhere]
-    )
+    points = jnp.stack([w - 0.9 * valley, w + valley, *(jnp.where(is_flat, other, w) for other in elsewhere)])
 
-    def visit(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        loss, grad = around.evaluate(points[index])
-        return found[0].at[index].set(loss), found[1].at[index].set(grad)
+    def visit(needed: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.cond(needed[0], around.evaluate, lambda w: (loss, jnp.zeros_like(w)), needed[1])
 
-    count = jnp.where(is_flat.any(), len(points), jnp.where(is_singular, 4, jnp.where(is_tiny.any(), 2, 1)))
-    losses, grads = lax.fori_loop(0, count, visit, (jnp.full(len(points), loss), jnp.zeros_like(points)))
-    is_unused = jnp.all(losses[4:] == loss)
-    is_cup = jnp.all(~is_flat | (grads[4] > grads[5]) & (grads[4] >= 0) & (grads[5] <= 0))
-    is_floor = (loss == 0) & ~jnp.any(losses < 0)  # A hinge that has reached zero can go no lower.
-    return _Probes(
-        has_turned=(jnp.sign(grads[0]) * jnp.sign(grad) < 0) | (losses[0] == 0),
-        is_zero=is_tiny & (jnp.abs(grads[1]) <= 16 * limits.eps * jnp.abs(grad)),
-        is_dead=~(is_unused | is_cup | is_floor),
-        is_lower=jnp.any(losses[2:4] < loss - 64 * limits.eps * jnp.abs(loss))
-        & (loss > jnp.sum(model.diagonal * jnp.square(limits.tight * w))),
-    )
+    is_needed = jnp.stack([is_singular, is_singular, *[is_flat.any()] * len(elsewhere)])
+    losses, (_, _, above, below, *_) = lax.map(visit, (is_needed & (past.most_products > 0), points))
+    is_unused = jnp.all(losses[2:] == loss)
+    is_half_cup = (above > below) & (above >= 0) & (below <= 0) & ~past.was_far  # A bound may flatten one side.
+    is_cup = jnp.all(~is_flat | ((above > 0) & (below < 0)) | is_half_cup)
+    is_floor = (loss == 0) & ~jnp.any(losses < 0) & ~past.was_far  # A hinge that has reached zero can go no lower.
+    # Near an exact fit, any move may lower the loss by a large share of nothing.
+    is_residual = jnp.abs(loss) > jnp.sum(model.diagonal * jnp.square(tight * w)).astype(loss.dtype)
+    return ~(is_unused | is_cup | is_floor), is_residual & jnp.any(losses[:2] < loss - 64 * eps * jnp.abs(loss))
 
 
 def _is_kink(around: Landscape, box: Array, smooth: Array, is_wanted: Array) -> Array:
-    """Whether the gradient jumps within `box` of the point, and a mix of the gradients there is zero.
-
-    `smooth` bounds the change of the gradient without a jump. The mix is sought by the Frank-Wolfe method.
-    """
+    """Whether a mix of the gradients within `box` of the point is zero. It is sought by the Frank-Wolfe method."""
     scale = jnp.maximum(jnp.abs(around.grad), smooth)
     scale = jnp.where(scale > 0, scale, 1)
 
-    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, mix, has_jumped, _ = carry
-        grad = around.evaluate(around.centre - box * mix / jnp.max(jnp.abs(mix)))[1]
-        change = grad / scale - mix
+    def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, mix, _ = carry
+        change = around.evaluate(around.centre - box * mix / jnp.max(jnp.abs(mix)))[1] / scale - mix
         share = jnp.clip(-jnp.sum(mix * change) / jnp.sum(change * change), 0, 1)
-        has_jumped |= jnp.any(jnp.abs(grad - around.grad) > 4 * smooth)
-        return count + 1, mix + share * change, has_jumped, (share > 0) & (has_jumped | (count < 2))
+        return count + 1, mix + share * change, share > 0
 
-    def goes_on(carry: tuple[Array, ...]) -> Array:
-        return carry[3] & (carry[0] < _KINK_PROBES) & (jnp.max(jnp.abs(carry[1])) > 1e-3)
+    def is_zero(mix: Array) -> Array:
+        return jnp.max(jnp.abs(mix)) <= 1e-3
 
-    _, mix, has_jumped, _ = lax.while_loop(
-        goes_on, improve, (jnp.int32(0), around.grad / scale, jnp.bool_(False), is_wanted)
-    )
-    return has_jumped & (jnp.max(jnp.abs(mix)) <= 1e-3)
+    first = jnp.int32(0), around.grad / scale, is_wanted
+    _, mix, _ = lax.while_loop(lambda c: c[2] & (c[0] < _KINK_PROBES) & ~is_zero(c[1]), improve, first)
+    return is_wanted & is_zero(mix)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax._tracing.norms import norm
+from gdjax._tracing.norms import all_finite, norm
 
 Product = Callable[[Array], Array]
 
@@ -26,14 +26,13 @@ class Newton(NamedTuple):
     coupled: Array  # `|H| @ sizes / diagonal` for each row of `sizes`: the scale of each entry's rounding errors.
     amplification: Array  # How much the solve magnifies those errors.
     valley: Array  # The part of the point along which the Hessian is singular.
-    is_convex: Array
+    is_bent: Array  # Whether there is a direction of negative curvature.
     is_concave: Array
     is_solved: Array
 
 
-def dense(product: Product, grad: Array, point: Array, sizes: Array, shift: float) -> Newton:
+def dense(hessian: Array, grad: Array, point: Array, sizes: Array, shift: float) -> Newton:
     identity = jnp.eye(grad.size, dtype=grad.dtype)
-    hessian = jax.vmap(product)(identity) if grad.size <= _MOST_UNROLLED else lax.map(product, identity)
     rows, own = jnp.abs(hessian).sum(axis=1), jnp.sum(hessian * identity, axis=1)
     diagonal = jnp.where(own == 0, rows, jnp.abs(own))
     root = jnp.sqrt(jnp.where(diagonal == 0, 1, diagonal))
@@ -64,9 +63,9 @@ def dense(product: Product, grad: Array, point: Array, sizes: Array, shift: floa
         coupled=jnp.sum(jnp.abs(hessian)[None] * sizes[:, None], axis=2) / jnp.square(root)[None],
         amplification=jnp.abs(jnp.sum(inverse * identity, axis=1)),
         valley=shift * solve(point * root),
-        is_convex=(lowest > 0) & jnp.all((own != 0) | (rows == 0)),
+        is_bent=(lowest <= 0) | jnp.any((own == 0) & (rows > 0)),
         is_concave=highest < 0,
-        is_solved=jnp.isfinite(inverse).all(),
+        is_solved=all_finite(inverse),
     )
 
 
@@ -127,7 +126,7 @@ def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_pr
         coupled=jnp.maximum(lax.map(row_norms, sizes) / jnp.square(root)[None], sizes),
         amplification=jnp.full_like(grad, jnp.maximum(norm(solutions[1]) / grad.size**0.5, 1)),
         valley=jnp.zeros_like(grad),
-        is_convex=is_convex.all(),
+        is_bent=~is_convex.all() & jnp.isfinite(diagonal).all(),
         is_concave=jnp.bool_(False),
         is_solved=is_solved[0] & jnp.isfinite(diagonal).all(),
     )

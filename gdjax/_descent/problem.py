@@ -35,6 +35,11 @@ class Problem:
         return self.rule is not None and not reads_step
 
     @property
+    def needs_clock(self) -> bool:
+        """Whether runs that step together gain from being at the same step."""
+        return bool(self.objective.streams or self.optimizer.traits.reads_step or self.recorder)
+
+    @property
     def is_reviewed(self) -> bool:
         """Whether a run may pause for the costly check."""
         return any(isinstance(rule, Reviewed) for rule, _ in rules.parts(self.rule))

@@ -109,7 +109,11 @@ def _learn(state: SelfTuningState, x: Array, grad: Array) -> SelfTuningState:
     # With no curvature to go by, lengthen a step that was taken whole.
     growth, largest = jnp.where(state.share == 1, 4, jnp.maximum(state.share, 1e-3)), jnp.finfo(x.dtype).max
     concave = state._replace(rate=jnp.minimum(state.rate * growth, largest))
-    learnt = select(is_convex, convex, _forget(concave, jnp.minimum(state.scales * jnp.sqrt(growth), largest)))
+    concave = concave._replace(scales=jnp.minimum(state.scales * jnp.sqrt(growth), largest))
+    # On a straight piece of the loss, the earlier steps still know of its kinks.
+    learnt = select(
+        is_convex, convex, select(jnp.all(change == 0) & (state.share == 1), concave, _forget(concave, concave.scales))
+    )
     # A parameter that had no size and no gradient at the start gets its scale once it has a gradient.
     late = _over(jnp.sqrt(jnp.abs(curvature)), jnp.maximum(jnp.abs(change), jnp.abs(grad)))
     return learnt._replace(x=x, grad=grad, scales=jnp.where(learnt.scales > 0, learnt.scales, late))

@@ -122,10 +122,11 @@ def _evidence(problem: Problem, run: Run, last: Evaluation, previous_loss: Array
             evidence |= {f"{name}{index}": jnp.asarray(value) for name, value in values.items()}
     if run.reviews:
         evidence |= {"shape": run.reviews.shape, "error": run.reviews.error}
-    # The length of the last step tells a cycle from a step that is lost in rounding.
-    if traits.has_schedule or not problem.has_minibatches:
-        stride = norm([new - old for new, old in zip(run.state.point.params, run.previous, strict=True)])
-        evidence |= {"stride": stride} | ({"is_spent": (stride == 0) & (run.step > 0)} if traits.has_schedule else {})
+    # The length of the last step tells a cycle from a step that is lost in rounding. A batch's says little.
+    stride = norm([new - old for new, old in zip(run.state.point.params, run.previous, strict=True)])
+    evidence |= {} if problem.has_minibatches else {"stride": stride}
+    evidence["is_spent"] = (stride == 0) & (run.step > 0) if traits.has_schedule else jnp.bool_(False)
+    evidence["searches"], evidence["decays"] = jnp.bool_(traits.searches), jnp.bool_(False)
     if traits.reads_params:
         state = problem.optimizer.init(problem.objective, last.params)
         state = [run.state.opt_state[i] if i in traits.counters else leaf for i, leaf in enumerate(state)]

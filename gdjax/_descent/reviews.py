@@ -17,6 +17,7 @@ from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
 from gdjax._descent.run import Reviews, Run
 from gdjax._descent.status import Cause
+from gdjax._tracing.norms import norm_within
 from gdjax._tracing.trees import Leaves, as_real_vector, select
 
 _LATER_STEPS = (0, 1, 1000, 1_000_000)  # A parameter is frozen if the optimizer would not move it this much later.
@@ -34,16 +35,18 @@ def ask_if(run: Run, has_settled: Array) -> Run:
     return run.ended_if(run.running & has_settled & (run.step >= run.reviews.next_step), Cause.PENDING)
 
 
-def ask_if_level(run: Run) -> Run:
-    """Pause a run whose loss has not fallen since the last call, nor risen by much of what it has gained."""
+def ask_if_level(problem: Problem, run: Run) -> Run:
+    """Pause a run whose loss is as it was at the last call, or has stopped falling where the gradient is small."""
     assert run.reviews is not None
-    loss, earlier = run.state.point.loss, run.reviews.loss
-    margin = (run.initial_loss - loss) / 1000 + 4 * float(jnp.finfo(loss.dtype).eps) * jnp.abs(loss)
-    return ask_if(run._replace(reviews=run.reviews._replace(loss=loss)), (earlier <= loss) & (loss <= earlier + margin))
+    point, earlier = run.state.point, run.reviews.loss
+    rounding = 4 * float(jnp.finfo(point.loss.dtype).eps) * jnp.abs(point.loss)
+    is_small = norm_within(problem.view(point).grad, run.initial_grad_norm / 100)
+    is_level = (earlier <= point.loss) & (is_small | (point.loss <= earlier + rounding))
+    return ask_if(run._replace(reviews=run.reviews._replace(loss=point.loss)), is_level)
 
 
-def review(problem: Problem, run: Run, x0: Leaves) -> Run:
-    """Check a run that is pending, and leave any other as it is."""
+def review(problem: Problem, run: Run, x0: Leaves, thorough: bool = True) -> Run:
+    """Check a run that is pending, and leave any other as it is. One that needs a `thorough` check may stay pending."""
     original, (problem, run, x0) = run, lax.stop_gradient((problem, run, x0))
     assert run.reviews is not None and problem.rule is not None
     objective, state, last = problem.objective, run.state, run.reviews
@@ -51,12 +54,14 @@ def review(problem: Problem, run: Run, x0: Leaves) -> Run:
     limits, x0 = Tolerances.of(point.params, point.loss), objective.project(x0)
     rtol = next((rule.rtol for rule, _ in rules.parts(problem.rule) if isinstance(rule, AtMinimum)), None)
     around = Landscape(objective, point, x0, _is_free(problem, run, point, x0), limits)
-    # The check may cost about as much as the run has so far.
-    finding = minimum.examine(around, limits, rtol, most_products=100 + run.step // objective.epoch)
-
     is_cycle = state.cause == Cause.PENDING_REPEAT.value
     is_repeat = (last.shape != Shape.UNCHECKED.value) & (run.step >= last.next_step)
-    is_stuck = is_cycle | (is_repeat & (finding.error >= last.error / 2))
+    has_rested = is_cycle | is_repeat | (not problem.seeks_minimum)
+    most_products = jnp.where(run.is_pending, 100 + run.step // objective.epoch, 0)  # About the run's own cost.
+    was_far = (last.shape != Shape.UNCHECKED.value) & (last.error > limits.loose)
+    finding = minimum.examine(around, rtol, minimum.Past(most_products, run.is_pending & has_rested, was_far), thorough)
+
+    is_stuck = is_cycle | finding.is_stuck | (is_repeat & (finding.error >= last.error / 2))
     progress = (run.initial_loss - point.loss).astype(finding.gain.dtype)
     view = dataclasses.replace(problem.view(point), finding=finding._replace(progress=progress, is_stuck=is_stuck))
     stop_state = problem.rule.update(state.stop_state, view) if problem.is_lazy else state.stop_state
@@ -64,12 +69,14 @@ def review(problem: Problem, run: Run, x0: Leaves) -> Run:
     # A run that stays where there is no gradient will not leave, whatever its optimizer counts.
     is_stranded = is_stuck & (around.grad == 0).all() & (not objective.streams)
     cause = jnp.where((cause == Cause.RUNNING.value) & (is_cycle | is_stranded), Cause.REPEAT.value, cause)
-    next_step = run.step + jnp.minimum(run.step // 2 + 1, 2**31 - 1 - run.step)
+    # A run that is far from any minimum waits longer for its next review.
+    wait = jnp.where(finding.error <= 10 * limits.loose, run.step // 2 + 1, 3 * jnp.minimum(run.step, 2**29))
+    next_step = run.step + jnp.minimum(wait, 2**31 - 1 - run.step)
     reviewed = original._replace(
         state=original.state._replace(stop_state=problem.rule.revise(stop_state, view), cause=cause),
         reviews=Reviews(finding.shape, finding.error, finding.gain, next_step, last.loss),
     )
-    return select(run.is_pending, reviewed, original)
+    return select(run.is_pending & (finding.shape != Shape.UNCHECKED.value), reviewed, original)
 
 
 def _is_free(problem: Problem, run: Run, point: Evaluation, x0: Leaves) -> Array:

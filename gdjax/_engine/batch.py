@@ -11,7 +11,6 @@ from jax import Array
 
 from gdjax._descent.run import Run
 from gdjax._descent.status import Cause
-from gdjax._inputs.checks import LARGEST_COUNT
 from gdjax._lowering.strategy import Strategy
 from gdjax._tracing.trees import Leaves
 
@@ -25,12 +24,13 @@ class Batch:
     plan: Strategy
     device: jax.Device
     lanes: np.ndarray
+    max_steps: int
     run: Run = field(init=False)
     # The host's copy of what scheduling needs. Its `cause` overrides the state's, so that the host can end a lane.
     cause: np.ndarray = field(init=False)
     step: np.ndarray = field(init=False)
     loss: np.ndarray = field(init=False)
-    live: np.ndarray = field(init=False)
+    live: np.ndarray = field(init=False)  # Whether the lane has steps left to take.
     busy_tiles: int = field(init=False)  # The tiles that have a live lane.
     clock: int = field(init=False)  # The step of the live lane that is furthest behind.
     per_lane: Leaves | None = None  # The lanes' swept values, if they are small enough to keep.
@@ -48,12 +48,27 @@ class Batch:
         self.set_cause(cause)
 
     def set_cause(self, cause: np.ndarray) -> None:
-        self.cause, self.live = cause, cause == Cause.RUNNING.value
+        self.cause, self.live = cause, (cause == Cause.RUNNING.value) & (self.step < self.max_steps)
         self.busy_tiles = int(np.count_nonzero(self.by_tile(np.logical_or, self.live)))
-        self.clock = int(self.step[self.live].min(initial=LARGEST_COUNT))
+        self.clock = int(self.step[self.live].min(initial=self.max_steps))
 
     def by_tile(self, combine: np.ufunc, values: np.ndarray) -> np.ndarray:
         return combine.reduceat(values, np.arange(0, len(values), self.plan.width))
+
+    def close_gaps(self) -> None:
+        """Swap the live lanes to the front, on the host. Most lanes of a batch that is nearly done stay in place."""
+        live = np.flatnonzero(self.live)
+        targets = np.concatenate([np.arange(len(live)), live[live >= len(live)]])
+        sources = np.concatenate([live, np.flatnonzero(~self.live[: len(live)])])
+
+        def swapped(leaf: np.ndarray) -> np.ndarray:
+            leaf = np.array(leaf)
+            if leaf.size:
+                _as_items(leaf)[targets] = _as_items(leaf)[sources]
+            return leaf
+
+        self.lanes, self.per_lane = swapped(self.lanes), None
+        self.store(*jax.tree.map(swapped, (self.run, (self.cause, self.step, self.loss))))
 
     def padded(self, values: np.ndarray) -> np.ndarray:
         """One value for each row of the state, from one for each lane."""
@@ -70,7 +85,7 @@ def regroup(old: list[Batch], shares: list[tuple[Strategy, np.ndarray]], on_host
     pool = concatenate([batch.fetch(batch.run) for batch in old]) if on_host else None
     new = []
     for plan, places in shares:
-        batch = Batch(plan, old[0].device, lanes[places])
+        batch = Batch(plan, old[0].device, lanes[places], old[0].max_steps)
         rows = batch.padded(places)
         batch.store(take(pool, rows) if pool else _take_on_device(old, rows), take(progress, places))
         new.append(batch)

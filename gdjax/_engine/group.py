@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar, cast
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from gdjax._descent.history import History
+from gdjax._descent.newton import MOST_DENSE
 from gdjax._descent.report import Report
 from gdjax._descent.run import Run
 from gdjax._engine.batch import Batch, regroup
@@ -44,13 +46,21 @@ class Group:
         self.batches: list[Batch] = []
         self.pace = 0.0  # The seconds for one step of one tile in the last chunk, or 0 before the first.
 
+    @property
+    def first_review(self) -> list[Stage]:
+        """With few parameters, nearly every call needs the quick review. With many, it would only add a compilation."""
+        is_small = sum(leaf.size for leaf in self.programs.run.previous) <= MOST_DENSE
+        return ["quick_review"] if self.problem.is_reviewed and is_small else []
+
     def deal(self) -> None:
         """Make this process's batches, which have no state yet."""
         machine = self.machine
         lanes = machine.share(self.job.lanes(self.index))
         plan = self.plan.for_lanes(math.ceil(len(lanes) / machine.workers))
         shares, devices = _interleave(lanes, plan, machine.workers), machine.devices
-        self.batches = [Batch(plan, devices[index % len(devices)], share) for index, share in enumerate(shares)]
+        self.batches = [
+            Batch(plan, devices[index % len(devices)], share, self.job.max_steps) for index, share in enumerate(shares)
+        ]
 
     def compact(self, length: int) -> None:
         """Move the live lanes of each device into fewer tiles, if a chunk of `length` steps repays the move."""
@@ -59,13 +69,22 @@ class Group:
         workers = max(self.machine.workers // len(self.machine.devices), 1)
         for device in self.machine.devices:
             old = [b for b in self.batches if b.device == device and (b.busy_tiles or len(b.lanes) < b.plan.capacity)]
-            busy, live = [b.busy_tiles * b.plan.width for b in old], sum(np.count_nonzero(b.live) for b in old)
-            plan = self.plan.for_lanes(math.ceil(live / workers))
-            # These count the lanes that the busiest worker steps, ended ones in busy tiles included.
-            before, after = max(sum(busy) / workers, *busy, 0), math.ceil(live / plan.width / workers) * plan.width
-            saving = (before - after) / old[0].plan.width * self.pace * length if live else 0
-            if after < 0.9 * before and saving > self.seconds_to_move(old):
+            live = [np.count_nonzero(batch.live) for batch in old]
+            if not any(live):
+                continue
+            plan, width = self.plan.for_lanes(math.ceil(sum(live) / workers)), old[0].plan.width
+            # These count the tiles that the busiest worker steps: now, with the gaps closed, and after a new deal.
+            now, closed = (
+                _busiest(tiles, workers) for tiles in ([b.busy_tiles for b in old], np.ceil(np.divide(live, width)))
+            )
+            best = math.ceil(sum(live) / plan.width / workers) * plan.width / width
+            if best >= 0.9 * now or (now - best) * self.pace * length <= self.seconds_to_move(old):
+                continue
+            if plan.shrinks or self.problem.needs_clock or closed > 1.1 * best + (best > 4):
                 self._regroup(old, plan, workers)
+            else:
+                for batch in old:
+                    batch.close_gaps()
 
     def seconds_to_move(self, batches: list[Batch]) -> float:
         return _BYTE_SECONDS * self.run_bytes * sum(batch.plan.capacity for batch in batches)
@@ -114,8 +133,8 @@ class Group:
         row = (first[lane] + row) % batch.plan.rows
         return batch.lanes[lane], jax.tree.map(lambda column: column[lane, row], batch.fetch(rows))
 
-    def review(self, batch: Batch) -> None:
-        self._update("review", batch, batch.current, self._by_lane(self.job.x0, batch))
+    def review(self, stage: Stage, batch: Batch) -> None:
+        self._update(stage, batch, batch.current, self._by_lane(self.job.x0, batch))
 
     def whole_loss(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The batch's live lanes and their losses."""
@@ -147,6 +166,10 @@ class Group:
             output, _ = program(self._shared[batch.device], per_lane, *inputs)
         jax.block_until_ready(output[1] or output[0])
         return output
+
+
+def _busiest(tiles: Sequence[float] | np.ndarray, workers: int) -> float:
+    return max(sum(tiles) / workers, *tiles)
 
 
 def _interleave(lanes: np.ndarray, plan: Strategy, workers: int) -> list[np.ndarray]:

@@ -57,7 +57,8 @@ class Scheduler:
     def begin(self) -> None:
         for group in self.groups:
             group.deal()
-            group.compile(["advance", "begin", "finish"], group.batches)  # The longest goes first.
+            expected = [] if group.problem.has_minibatches else group.first_review
+            group.compile(["advance", *expected, "begin", "finish"], group.batches)  # The longest goes first.
             for rows in filter(None, self._run(group, "begin", group.begin)):
                 self.rows.append(*rows)
 
@@ -138,8 +139,11 @@ class Scheduler:
         if not is_urgent and time.monotonic() < self._next_review:
             return
         for group in self.groups:
-            if group.problem.is_reviewed:
-                self._run(group, "review", group.review, lambda batch: batch.cause.max() >= Cause.PENDING)
+            stages: list[Stage] = [*group.first_review, "review"] if group.problem.is_reviewed else []
+            for stage in stages:
+                self._run(
+                    group, stage, functools.partial(group.review, stage), lambda b: b.cause.max() >= Cause.PENDING
+                )
         self._next_review = time.monotonic() + _REVIEW_SECONDS
 
     def _cut(self, prune: Halving, now: int) -> bool:

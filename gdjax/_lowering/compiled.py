@@ -19,7 +19,7 @@ from gdjax._lowering.tile import ProblemDef, Tile
 from gdjax._tracing.program import full_precision
 from gdjax._tracing.trees import Leaves, byte_count, example
 
-Stage = Literal["begin", "advance", "review", "whole_loss", "finish"]  # The methods of `Tile`.
+Stage = Literal["begin", "advance", "quick_review", "review", "whole_loss", "finish"]  # The methods of `Tile`.
 _Options = dict[str, str | int]
 
 CACHED_PROBLEMS = 32
@@ -96,10 +96,11 @@ class Programs:
         signature, place = self.signature, jax.sharding.make_single_device_sharding(device)
         per_lane, x0, run = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.run))
         inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "whole_loss": (run,)}.get(stage, (run, x0))
-        fun = _over_tiles(
-            getattr(Tile, stage), signature.definition, plan if stage in ("advance", "review") else plan.untiled()
-        )
-        donated = (2,) if stage in ("advance", "review") else ()
+        changes_state = stage in ("advance", "quick_review", "review")
+        if "review" in stage:  # These are large, and XLA compiles separate kernels sooner than one.
+            plan = replace(plan, one_kernel=False)
+        fun = _over_tiles(getattr(Tile, stage), signature.definition, plan if stage == "advance" else plan.untiled())
+        donated = (2,) if changes_state else ()
         program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)
         return program.lower(list(signature.shared), per_lane, *inputs)
 
@@ -115,9 +116,11 @@ def _options(stage: Stage, plan: Strategy, device: jax.Device) -> _Options:
     if device.platform != "cpu":
         return {}
     options = _WIDE_VECTORS | ({} if plan.library and not plan.one_kernel else _NO_LIBRARY)
-    if plan.brief_ends and stage != "advance":
+    if plan.brief_ends and (stage in ("begin", "finish") or (stage != "advance" and plan.capacity == 1)):
         return options | {_LEVEL: 0}
-    return options | {_LEVEL: 1} if plan.library and not plan.elementwise else options  # More only compiles longer.
+    return (
+        options | {_LEVEL: 1} if "review" in stage or (plan.library and not plan.elementwise) else options
+    )  # More only compiles longer.
 
 
 def _over_tiles(stage: Callable[..., object], definition: ProblemDef, plan: Strategy) -> Callable[..., object]:

@@ -60,10 +60,76 @@ class LanesLast:
         arrays = list(map(_array, operands))
         if not any(isinstance(value, Lanes) for value in operands):
             return jaxprs.bind(eqn, arrays)
+        control = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(eqn.primitive.name)
+        if control is not None and not eqn.effects and self.width > 1:
+            return control(eqn, operands)
         if (array := self._rewrite(eqn, operands)) is not None:
             return [Lanes(array)]
         axes = [-1 if isinstance(value, Lanes) else None for value in operands]
         return list(map(Lanes, jax.vmap(lambda *xs: jaxprs.bind(eqn, xs), axes, -1)(*arrays)))
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        body = eqn.params["jaxpr"]
+        inner = jaxprs.unpack(body)[0]
+        # What is scanned over has one more axis outside the body than inside.
+        inputs, outputs = (
+            sum(jaxprs.aval(a).ndim == jaxprs.aval(b).ndim for a, b in zip(*atoms, strict=True))
+            for atoms in ((eqn.invars, inner.invars), (eqn.outvars, inner.outvars))
+        )
+        consts, first, xs = operands[: inputs - outputs], operands[inputs - outputs : inputs], operands[inputs:]
+        first = self._carry(body, consts, first, xs)
+
+        def step(carry: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
+            results = self._run(body, consts + carry + x)
+            return self._like(first, results[:outputs]), results[outputs:]
+
+        last, ys = lax.scan(step, first, xs, eqn.params["length"], eqn.params["reverse"], eqn.params["unroll"])
+        return last + ys
+
+    def _while(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        test, body, tested = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"], eqn.params["cond_nconsts"]
+        test_consts, consts = operands[:tested], operands[tested : tested + eqn.params["body_nconsts"]]
+        first = self._carry(body, consts, operands[tested + len(consts) :], [])
+        if isinstance(self._run(test, test_consts + first)[0], Lanes):
+            first = [Lanes(self._spread(value)) for value in first]
+
+        def step(state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
+            goes_on, carry = state
+            new = self._like(first, self._run(body, consts + carry))
+            carry = self._choose(goes_on, [carry, new]) if isinstance(goes_on, Lanes) else new
+            return self._run(test, test_consts + carry)[0], carry
+
+        state = self._run(test, test_consts + first)[0], first
+        return lax.while_loop(lambda state: jnp.any(_array(state[0])), step, state)[1]
+
+    def _cond(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        def branch(program: ClosedJaxpr) -> Callable[[], list[Value]]:
+            return lambda: [Lanes(self._spread(value)) for value in self._run(program, operands[1:])]
+
+        def skipped() -> list[Value]:
+            return [Lanes(jnp.zeros((*a.shape, self.width), a.dtype)) for a in map(jaxprs.aval, eqn.outvars)]
+
+        index, branches = operands[0], list(map(branch, eqn.params["branches"]))
+        if not isinstance(index, Lanes):
+            return lax.switch(index, branches)
+        return self._choose(index, [lax.cond(jnp.any(index.array == i), b, skipped) for i, b in enumerate(branches)])
+
+    def _carry(self, body: ClosedJaxpr, consts: list[Value], first: list[Value], xs: list[Value]) -> list[Value]:
+        """The first carry of a loop, spread over the lanes wherever it will come to differ by lane."""
+        for _ in first:
+            differs = [isinstance(value, Lanes) for value in consts + first + xs]
+            after = jaxprs.propagate(body, differs, lambda _, inputs: any(inputs), False)
+            if all(isinstance(value, Lanes) or not will for value, will in zip(first, after, strict=False)):
+                break
+            first = [Lanes(self._spread(value)) if will else value for value, will in zip(first, after, strict=False)]
+        return first
+
+    def _like(self, model: list[Value], values: list[Value]) -> list[Value]:
+        return [Lanes(self._spread(v)) if isinstance(m, Lanes) else v for m, v in zip(model, values, strict=True)]
+
+    def _choose(self, index: Lanes, options: list[list[Value]]) -> list[Value]:
+        cases = (list(map(_array, values)) for values in zip(*options, strict=True))
+        return [Lanes(lax.select_n(_broadcast(index.array, arrays[0].shape), *arrays)) for arrays in cases]
 
     def _rewrite(self, eqn: JaxprEqn, operands: list[Value]) -> Array | None:
         """Rules for the operations where `jax.vmap` would move the lanes to the front."""

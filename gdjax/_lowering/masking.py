@@ -16,11 +16,15 @@ class _Masked(Problem):
         return select(self.moves, Problem.apply_updates(self, params, updates), params)
 
 
-def step(problem: Problem, run: Run, moves: Array, now: Array, counters: dict[int, Array]) -> Run:
-    """All lanes share the clock `now`, and `counters`, which replace those places of the optimizer's state."""
-    opt_state = [counters.get(index, leaf) for index, leaf in enumerate(run.state.opt_state)]
+def step(
+    problem: Problem, run: Run, moves: Array, now: Array | None = None, counters: dict[int, Array] | None = None
+) -> Run:
+    """Lanes that share a clock get it as `now`, and `counters` for those places of the optimizer's state."""
+    opt_state = [(counters or {}).get(index, leaf) for index, leaf in enumerate(run.state.opt_state)]
     masked = _Masked(problem.objective, problem.optimizer, problem.rule, problem.recorder, problem.keep_best, moves)
-    state = run.state._replace(point=run.state.point._replace(step=now), opt_state=opt_state)
+    state = run.state._replace(
+        point=run.state.point._replace(step=run.step if now is None else now), opt_state=opt_state
+    )
     moved = guarded.step(masked, run._replace(state=state))
     # The parameters are masked already. Without noise, so are the loss and the gradient that follow from them.
     new, old = moved.state.point, run.state.point

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._descent import guarded, report, reviews
 from gdjax._descent.history import History
 from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
-from gdjax._descent.run import Run
+from gdjax._descent.run import Reviews, Run
 from gdjax._lowering import masking
 from gdjax._lowering.elementwise import LanesLast
 from gdjax._lowering.rows_last import with_rows_last
@@ -45,11 +47,20 @@ class Tile:
     def begin(self, x0: Leaves) -> tuple[Run, History | None]:
         return self._outward(self._each(guarded.start, self._inward(x0)))
 
-    def review(self, run: Run, x0: Leaves) -> tuple[Run, None]:
-        def reviewed(run: Run) -> Run:
-            return self._outward(self._each(reviews.review, *self._inward((run, x0))))
+    def quick_review(self, run: Run, x0: Leaves) -> tuple[Run, None]:
+        return self.review(run, x0, thorough=False)
 
-        return lax.cond(run.is_pending.any(), reviewed, lambda run: run, run), None
+    def review(self, run: Run, x0: Leaves, thorough: bool = True) -> tuple[Run, None]:
+        def verdict(run: Run) -> tuple[ArrayTree, Array, Reviews | None]:
+            return run.state.stop_state, run.state.cause, run.reviews
+
+        def reviewed() -> tuple[ArrayTree, Array, Reviews | None]:
+            return self._outward(
+                verdict(self._each(partial(reviews.review, thorough=thorough), *self._inward((run, x0))))
+            )
+
+        stop_state, cause, memory = lax.cond(run.is_pending.any(), reviewed, lambda: verdict(run))
+        return run._replace(state=run.state._replace(stop_state=stop_state, cause=cause), reviews=memory), None
 
     def whole_loss(self, run: Run) -> Array:
         def loss(problem: Problem, run: Run) -> Array:
@@ -63,42 +74,49 @@ class Tile:
     def advance(self, run: Run, until: Array, length: Array) -> tuple[Run, History | None]:
         """Take up to `length` steps, but none beyond step `until`.
 
-        The lanes share one clock, which starts at the live lane that is furthest behind. Schedules, batches and
-        rows are then indexed once for the tile. Step `k`'s row is at `(k // every - 1) % plan.rows` of the history.
+        The tile's clock starts at the live lane that is furthest behind. Where schedules, batches or rows go by it,
+        lanes that are ahead wait for it. Step `k`'s row is at `(k // every - 1) % plan.rows` of the history.
         """
-        run, recorder = self._inward(run), self.problem.recorder
+        run, problem = self._inward(run), self.problem
         now = jnp.minimum(jnp.min(run.step, where=run.running, initial=2**31 - 1), until)
-        until = now + jnp.minimum(length, until - now)
+        last = now + jnp.minimum(length, until - now)
         # Rows that come at every step, and cost no pass over the data, are written without a sync.
-        has_quick_rows = recorder is not None and recorder.every == 1 and not self.problem.has_minibatches
+        has_quick_rows = problem.recorder is not None and problem.recorder.every == 1 and not problem.has_minibatches
 
-        def sync(run: Run, now: Array, first_steps: Array) -> tuple[Run, History | None]:
-            def one(problem: Problem, run: Run, first_step: Array) -> tuple[Run, History | None]:
-                return guarded.sync(problem, run, now, has_arrived=(run.step == now) & (first_step < now))
+        def next_sync(step: Array, limit: Array) -> Array:
+            return step + jnp.minimum(guarded.steps_to_sync(problem, step, not has_quick_rows), limit - step)
 
-            return self._each(one, run, first_steps)
+        def sync(run: Run, now: Array, steps_before: Array) -> tuple[Run, History | None]:
+            def one(problem: Problem, run: Run, before: Array) -> tuple[Run, History | None]:
+                step = now if problem.needs_clock else run.step
+                return guarded.sync(problem, run, step, has_arrived=(run.step == step) & (before < step))
+
+            return self._each(one, run, steps_before)
 
         def block(carry: _Carry) -> _Carry:
-            now, run, rows = carry
-            end = now + jnp.minimum(guarded.steps_to_sync(self.problem, now, not has_quick_rows), until - now)
-            if has_quick_rows:
-                now, run, rows = self._steps(carry, end)
-            else:
-                now, run, _ = self._steps((now, run, None), end)
-            run, row = sync(run, now, first_steps)
-            return now, run, rows if has_quick_rows else self._write(rows, row, now)
+            now, old, rows = carry
+            end = next_sync(now, last)
+            own_ends = None if problem.needs_clock else next_sync(old.step, until)
+            now, run, quick_rows = self._steps((now, old, rows if has_quick_rows else None), end, own_ends)
+            run, row = sync(run, now, old.step)
+            return now, run, quick_rows if has_quick_rows else self._write(rows, row, now)
 
-        first_steps, rows = run.step, None
-        if recorder:
-            row = zeros_like(jax.eval_shape(sync, run, now, first_steps)[1])
+        rows = None
+        if problem.recorder:
+            row = zeros_like(jax.eval_shape(sync, run, now, run.step)[1])
             rows = jax.tree.map(lambda cell: jnp.broadcast_to(cell, (self.plan.rows, *cell.shape)), row)
-        _, run, rows = lax.while_loop(
-            lambda carry: (carry[0] < until) & carry[1].running.any(), block, (now, run, rows)
-        )
+
+        def goes_on(carry: _Carry) -> Array:
+            return (carry[0] < last) & jnp.any(carry[1].running & (carry[1].step < until))
+
+        _, run, rows = lax.while_loop(goes_on, block, (now, run, rows))
         return self._outward(run), self._outward(rows, depth=1)
 
-    def _steps(self, carry: _Carry, end: Array) -> _Carry:
-        """Step until the clock reads `end`. If the carry has a history, each step adds a row."""
+    def _steps(self, carry: _Carry, end: Array, own_ends: Array | None) -> _Carry:
+        """Step until the clock reads `end`. If the carry has a history, each step adds a row.
+
+        With `own_ends`, each lane goes by its own count of steps, and stops at its end.
+        """
         plan = self.plan
         is_lone = plan.width == plan.block == 1  # Such a run is its own clock, and the loop ends when it does.
 
@@ -107,15 +125,18 @@ class Tile:
 
         def step(carry: _Carry) -> _Carry:
             now, run, rows = carry
+            is_due = jnp.bool_(True) if plan.block == 1 else now < end
             if is_lone:
                 run = self._each(guarded.step, run)
+            elif own_ends is None:
+                run = self._step_by_clock(run, run.running & (run.step == now) & is_due, now)
             else:
-                is_due = jnp.bool_(True) if plan.block == 1 else now < end
-                run, now = self._masked_step(run, now, is_due), now + is_due.astype(jnp.int32)
-            if rows is not None:
-                row = self._each(lambda problem, run: report.row(problem, run.state.point), run)
-                rows = self._write(rows, row, clock((now, run, None)))
-            return now, run, rows
+                run = self._each(masking.step, run, run.running & (run.step < own_ends) & is_due)
+            carry = now if is_lone else now + is_due.astype(jnp.int32), run, rows
+            if rows is None:
+                return carry
+            row = self._each(lambda problem, run: report.row(problem, run.state.point), run)
+            return carry[0], run, self._write(rows, row, clock(carry))
 
         carry = lax.while_loop(
             lambda carry: (clock(carry) < end) & (carry[1].running.any() if plan.eager or is_lone else True),
@@ -124,8 +145,7 @@ class Tile:
         )
         return clock(carry), *carry[1:]
 
-    def _masked_step(self, run: Run, now: Array, is_due: Array) -> Run:
-        moves = run.running & (run.step == now) & is_due
+    def _step_by_clock(self, run: Run, moves: Array, now: Array) -> Run:
         # Lanes that move agree on the optimizer's counters, so what follows from them is computed once.
         counters = {
             i: jnp.max(run.state.opt_state[i], where=moves, initial=_LOWEST)

@@ -27,6 +27,8 @@ def on_budget(result: "Result") -> str:
         return _FAR_WORSE
     if not result.rules:
         return ""
+    if evidence.get("searches"):
+        return "Raise max_steps and pass resume=result."
     if evidence.get("is_spent"):
         return _SPENT
     if evidence.get("decays") and evidence.get("shape"):  # A run gets a review once it has settled.
@@ -58,6 +60,9 @@ def on_stall(result: "Result") -> str:
         return _SPENT
     if evidence.get("decays"):
         return _DECAY
+    if evidence.get("searches") and not changes:
+        tell = "" if shape else " The default rule, stop.at_minimum(), tells whether this is a minimum."
+        return f"The line search finds no way on, as at a kink, in noise or at the floor of {info.dtype}.{tell}"
     if changes and stride > 0 and promised < eps * loss:
         return f"The loss is too large for {info.dtype} to show its change: use the default rule{wider}."
     if stride > 0 and any(change > promised / 10 for change in changes):

@@ -68,7 +68,7 @@ def explain(result: "Result") -> str:
         return f"{fired or 'The rule fired'}{_finding(result)}. {advice.on_stall(result)}"
     if cause == Cause.RULE_CONVERGED and not fired and "at_minimum" in result.rules:
         kind, error = "maximum" if result.maximized else "minimum", float(result.evidence["error"])
-        return f"This is a local {kind}, to {f'a relative error of {error:.1g}' if error else 'within rounding'}."
+        return f"This is a local {kind}, to {f'a relative error of about {error:.1g}' if error else 'within rounding'}."
     fired = fired or "The rule fired"
     return f"{fired}. Try a smaller learning rate." if cause == Cause.RULE_DIVERGED else f"{fired}."
 
