@@ -2,8 +2,8 @@
 
     python -m benchmarks.nist FOLDER [RULE ...]
 
-FOLDER holds NIST's .dat files. Each problem runs from both of its starts, in float64, with grad_norm(1e-8) and
-10,000 steps. A fit counts if its residual sum of squares matches the certified one to 4 digits.
+FOLDER holds NIST's .dat files. Each problem runs from both of its starts, in float64, with the default rule.
+A fit counts if it converges, and its residual sum of squares, or else every parameter, is certified to 4 digits.
 """
 
 import argparse
@@ -60,19 +60,24 @@ MODELS: dict[str, Callable[[Any, Any], Any]] = {
 
 class Fit(NamedTuple):
     name: str
-    residual: Callable[[Any], Any]
+    residuals: Callable[[Any], Any]
     starts: np.ndarray
+    params: np.ndarray
     certified: float
+
+    def loss(self, b: Any) -> Any:
+        return jnp.sum(self.residuals(b) ** 2)
 
 
 def read(path: Path) -> Fit:
     text = path.read_text()
-    starts = np.array(re.findall(r"^\s*b\d+\s*=\s+(\S+)\s+(\S+)", text, re.MULTILINE), float).T
+    *starts, params = np.array(re.findall(r"^\s*b\d+\s*=\s+(\S+)\s+(\S+)\s+(\S+)", text, re.MULTILINE), float).T
     certified = float(re.findall(r"Residual Sum of Squares:\s+(\S+)", text)[0])
     y, *xs = np.loadtxt(text.rsplit("Data:", 1)[1].splitlines()[1:]).T
     x, y = (np.array(xs), np.log(y)) if path.stem == "Nelson" else (xs[0], y)
     model = next(model for prefix, model in MODELS.items() if path.stem.startswith(prefix))
-    return Fit(path.stem, lambda b: jnp.sum((model(b, x) - y) ** 2), starts, certified)
+    # JAX would keep its conversion of the data across a switch of x64.
+    return Fit(path.stem, lambda b: model(b, x.copy()) - y.copy(), np.array(starts), params, certified)
 
 
 def main() -> None:
@@ -92,8 +97,11 @@ def main() -> None:
         missed = []
         for fit in fits:
             for number, start in enumerate(fit.starts, 1):
-                result = gdjax.minimize(fit.residual, start, optimizer=rules[name], stop=gdjax.stop.grad_norm(1e-8))
-                if not abs(result.loss - fit.certified) <= 1e-4 * fit.certified:
+                result = gdjax.minimize(fit.loss, start, optimizer=rules[name])
+                is_right = np.isclose(result.loss, fit.certified, 1e-4, 0) or np.allclose(
+                    result.params, fit.params, 1e-4, 0
+                )
+                if not (result.converged and is_right):
                     missed.append(f"{fit.name}/{number}")
         print(f"{name}: {2 * len(fits) - len(missed)} of {2 * len(fits)}; missed {' '.join(missed)}", flush=True)
 

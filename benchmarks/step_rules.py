@@ -38,7 +38,12 @@ def main() -> None:
         cells = []
         for name, x0 in starts.items():
             runs = gdjax.sweep(
-                suite[name].fun, gdjax.over(np.array([x0])), args=suite[name].data, max_steps=30_000, **rule
+                suite[name].fun,
+                gdjax.over(np.array([x0])),
+                args=suite[name].data,
+                stop=gdjax.stop.grad_norm(1e-5),
+                max_steps=30_000,
+                **rule,
             )
             cells.append(f"{runs.best(by='steps').steps:,}" if runs.converged.any() else "over 30,000")
         print(f"| {label} |", " | ".join(cells), "|", flush=True)

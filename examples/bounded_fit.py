@@ -14,4 +14,4 @@ def misfit(p):
 
 
 start = {"height": 1, "rate": 1, "level": 1}
-print(gdjax.minimize(misfit, start, project=optax.projections.projection_non_negative, stop=gdjax.stop.grad_norm(1e-4)))
+print(gdjax.minimize(misfit, start, project=optax.projections.projection_non_negative))

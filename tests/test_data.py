@@ -127,18 +127,38 @@ def test_runs_that_wait_for_a_check_equal_their_single_runs(strategy):
 
 
 @pytest.mark.parametrize("rows", [600, 601])
-@pytest.mark.parametrize("reduce", [jnp.mean, jnp.sum, lambda errors: 0.125 * jnp.sum(errors) / len(errors)])
-def test_a_pass_in_pieces_equals_one_call(x64, standard_promotion, monkeypatch, rows, reduce):
+@pytest.mark.parametrize(
+    "reduce, is_cut_up",
+    [
+        (jnp.mean, True),
+        (lambda errors: 1 / (8 * len(errors)) * (errors @ errors), True),
+        (jnp.sum, False),
+        (lambda errors: jnp.sum(errors) / 800, False),
+        (lambda errors: jnp.sum(errors, where=errors > 0.5) / jnp.sum(errors > 0.5), False),
+        (lambda errors: jnp.sqrt(errors.mean()), False),
+    ],
+)
+def test_a_pass_in_pieces_equals_one_call(x64, standard_promotion, monkeypatch, rows, reduce, is_cut_up):
     monkeypatch.setattr("gdjax._descent.loss._PIECE_BYTES", 1)
-    data = np.random.default_rng(0).normal(size=(rows, 3))
+    data, sizes = np.random.default_rng(0).normal(size=(rows, 3)), []
 
     def fun(w, batch):
+        sizes.append(len(batch))
         errors = (batch @ w - 1) ** 2
-        aux = errors.mean(), errors.max(), errors.sum(), jnp.sum(errors > 1), errors, jnp.sum(w)
+        aux = errors.mean(), errors.max() / len(batch), errors.sum() / 16, jnp.sum(errors > 1), errors, jnp.sum(w)
         return reduce(errors) + w @ w, aux
 
     options = {"learning_rate": 1e-3, "max_steps": 5, "has_aux": True}
-    result = minimize(fun, np.zeros(3), args=gdjax.minibatches(data, 8, KEY), **options)
+    result = minimize(fun, np.ones(3), args=gdjax.minibatches(data, 8, KEY), **options)
+    sizes.clear()
+    minimize(
+        lambda w, batch: fun(w, batch)[0],
+        np.zeros(3),
+        args=gdjax.minibatches(data, 8, KEY),
+        learning_rate=1,
+        max_steps=0,
+    )
+    assert (rows not in sizes) == is_cut_up
     (loss, aux), grad = jax.value_and_grad(fun, has_aux=True)(result.params, data)
     chex.assert_trees_all_close((result.loss, result.aux, result.grad_norm), (loss, aux, jnp.linalg.norm(grad)))
 

@@ -154,20 +154,67 @@ def test_host_features_are_refused_under_jit():
 
 
 @pytest.mark.parametrize(
-    "centre, numbers, word",
+    "centre, numbers",
     [
-        (lambda n: n / 1e9, [1, 10**10], "10,000,000,000, which does not fit int32"),
-        (lambda n: 10**-n, [1, 2], "make the base a float"),
-        (jax.jit(lambda n: 2 ** (n + 1)), [1, 40], "make the base a float"),
-        (lambda n: 1 / n**2, [1, 10**5], "may overflow int32"),
-        (lambda n: 1 / (n // 2 * n), [2, 10**5], "may overflow int32"),
-        (lambda n: 1 / (1 << n), [2, 40], "may overflow int32"),
-        (lambda pair: 1 / (pair[0] * pair[1]), [(1, 2), (10**5, 10**5)], "may overflow int32"),
+        (lambda n: n / 1e9, [1, 10**10]),
+        (lambda n: 10**-n, [1, 2]),
+        (jax.jit(lambda n: 2 ** (n + 1) / 1e12), [1, 40]),
+        (lambda n: n**2 / 1e10, [1, 10**5]),
+        (lambda n: (1 << n) / 1e12, [2, 40]),
+        (lambda pair: pair[0] * pair[1] / 1e10, [(1, 2), (10**5, 10**5)]),
     ],
 )
-def test_swept_integers_that_jax_would_get_wrong_are_refused(standard_promotion, centre, numbers, word):
-    with pytest.raises((TypeError, ValueError), match=word):
+def test_swept_integers_that_jax_would_get_wrong_are_refused(standard_promotion, centre, numbers):
+    with pytest.raises(ValueError, match="rounded or overflow"):
         sweep(lambda x, n: bowl(x - centre(n)), 0, args=over(numbers), learning_rate=0.5)
+
+
+def test_a_negative_power_of_an_integer_is_refused_with_x64_too(x64, standard_promotion):
+    with pytest.raises(ValueError, match=r"10\.0 \*\* n"):
+        sweep(lambda x, n: bowl(x - 10**-n), 0, args=over([1, 2]), learning_rate=0.5)
+
+
+@pytest.mark.parametrize(
+    "centre, data, right",
+    [
+        (lambda t: jnp.mean(t - t[0]), 1.7e9 + np.arange(60.0), 29.5),
+        (lambda y: jnp.mean(y * 1e25 * 1e25), np.full(3, 2e-50), 2),
+        (lambda n: jnp.dot(n, n) / 1e10, np.array([60000, 70000, 80000]), 1.49),
+        (lambda n: jnp.sum(n) / 1e9, np.full(3, 10**9), 3),
+        (lambda t: jnp.mean(t**3) / 1e9, np.array([2000, 3000]), 17.5),
+        (lambda ms: jnp.mean(jnp.asarray(ms) / 1e12), [1_700_000_000_000, 1_700_000_001_000], 1.7),
+        (lambda t: jnp.mean(t - 1.7e9), gdjax.minibatches(1.7e9 + np.arange(60.0), 60, jax.random.key(0)), 29.5),
+    ],
+)
+def test_data_that_32_bits_would_spoil_is_refused_and_right_with_x64(standard_promotion, centre, data, right):
+    def solve():
+        return minimize(lambda x, data: (x - centre(data)) ** 2, 0, args=(data,), learning_rate=0.5, max_steps=2)
+
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        solve()
+    with jax.enable_x64():
+        assert float(solve().params) == pytest.approx(right)
+
+
+def test_sound_data_is_not_refused(standard_promotion):
+    runs = sweep(lambda x, bits: (x - 2**bits) ** 2, 0, args=over([2, 8]), learning_rate=0.5)
+    assert runs.params.tolist() == [4, 256]
+    times = 1.7e9 + np.arange(60.0)
+    for x0 in (0, 1.7):
+        assert minimize(lambda x, t: (x - jnp.mean(t) / 1e9) ** 2, x0, args=times).params == pytest.approx(1.7)
+
+
+@pytest.mark.parametrize("name", ["x0", "args"])
+@pytest.mark.parametrize("wrap", [over, lambda array: array])
+def test_masked_arrays_are_refused(name, wrap):
+    call = {"x0": np.ones(2), "args": np.ones(2), name: wrap(np.ma.masked_equal([1.0, -999], -999))}
+    with pytest.raises(TypeError, match="masked array"):
+        sweep(lambda x, data: bowl(x - data), learning_rate=[0.1], **call)
+
+
+def test_a_soft_threshold_is_no_projection():
+    with pytest.raises(ValueError, match="project is no projection"):
+        minimize(bowl, 0, project=lambda x: jnp.sign(x) * jax.nn.relu(abs(x) - 0.09))
 
 
 def test_swept_integers_index_seed_and_raise_floats(standard_promotion):
@@ -187,27 +234,12 @@ def test_integers_that_stay_in_range_are_not_refused(standard_promotion):
     assert sweep(fun, 0, args=args, learning_rate=0.5).params.tolist() == [5, 1004]
 
 
-def test_arithmetic_on_integer_data_that_overflows_is_refused(standard_promotion):
-    with pytest.raises(ValueError, match="may overflow int32: give floats"):
-        minimize(lambda x, t: bowl(x - t**3), 0, args=np.arange(0, 3000, 100))
-
-
 def test_a_setting_that_optax_cannot_trace_is_named(standard_promotion):
     def warmed_up(learning_rate):
         return optax.adam(optax.warmup_cosine_decay_schedule(0, learning_rate, 5, 30))
 
     with pytest.raises(TypeError, match="swept setting as a plain Python number"):
         sweep(bowl, 1, optimizer=warmed_up, learning_rate=[0.1, 0.2])
-
-
-def test_data_past_int32_is_refused_unless_x64_is_on(standard_promotion):
-    def solve():
-        return minimize(lambda x, t: bowl(x - t / 1e12), 0, args=np.array([17 * 10**11]), learning_rate=0.5)
-
-    with pytest.raises(ValueError, match="args holds the integer 1,700,000,000,000"):
-        solve()
-    with jax.enable_x64():
-        assert float(solve().params) == pytest.approx(1.7)
 
 
 def test_a_product_of_booleans():

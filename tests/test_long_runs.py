@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import chex
 import jax
@@ -229,6 +230,47 @@ def test_other_operations_are_refused_and_rounded_data_is_not():
         _noisy_ridge(resume=earlier, power=4)
     rounded = np.nextafter(np.float32(np.arange(5000.0) / 7), np.float32(np.inf))
     assert _noisy_ridge(resume=earlier, data=jnp.asarray(rounded), max_steps=12).steps.tolist() == [12, 12]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"optimizer": optax.apply_if_finite(optax.adam(0.01 * n), 3)},
+        lambda n: {"optimizer": optax.MultiSteps(optax.sgd(0.1), 2 * n)},
+        lambda n: {"learning_rate": optax.piecewise_constant_schedule(0.1, {300 * n: 0.1})},
+        lambda n: {"learning_rate": 0.1, "fun": lambda x: bowl(x - 1) + bowl(x[:n])},
+    ],
+)
+def test_numbers_deep_inside_a_program_are_compared(make):
+    def call(n, **more):
+        return minimize(**{"fun": lambda x: bowl(x - 1), "x0": np.zeros(3), "max_steps": 4} | make(n) | more)
+
+    with pytest.raises(ValueError, match="resume does not fit"):
+        call(2, resume=call(1))
+
+
+def test_after_an_upgrade_the_saved_point_shows_another_penalty():
+    def call(penalty, **more):
+        return minimize(lambda x: bowl(x - 1) + penalty * bowl(x), 0, learning_rate=0.1, max_steps=4, **more)
+
+    earlier = call(1.0)
+    earlier.checkpoint["call"]["libraries"] = "older"
+    assert call(1.0, resume=earlier).steps == 4
+    with pytest.raises(ValueError, match="the saved point has another loss"):
+        call(2.0, resume=earlier)
+
+
+def test_a_snapshot_may_be_read_under_jit_and_in_another_thread():
+    with ThreadPoolExecutor(1) as pool, engine(chunk=1):
+        futures = []
+
+        def callback(so_far):
+            if len(futures) % 2:
+                jax.jit(lambda: so_far.params + 1)()
+            futures.append(pool.submit(lambda: (float(so_far.params), so_far.checkpoint["states"][0]["step"][0][0])))
+
+        minimize(bowl, 1, learning_rate=0.25, stop=None, max_steps=40, callback=callback)
+    assert [future.result() for future in futures] == [(0.5**step, step) for step in range(1, 41)]
 
 
 def test_another_stream_is_refused():

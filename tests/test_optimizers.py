@@ -133,6 +133,13 @@ def test_equinox_seeds_and_a_file(tmp_path):
     assert jax.jit(lambda result: loss(result.params))(best) == pytest.approx(best.loss, rel=1e-3)
     runs.save(tmp_path / "runs.npz")
     assert eqx.tree_equal(gdjax.load(tmp_path / "runs.npz", like=make(keys[0])).best().params, best.params)
+    again = {
+        "optimizer": optax.adam(0.03),
+        "max_steps": 301,
+        "record": record,
+        "resume": gdjax.load(tmp_path / "runs.npz"),
+    }
+    assert sweep(loss, over(eqx.filter_vmap(make)(keys)), **again).steps.tolist() == [301] * 3
     assert ".layers[0].layers[0].weight" in gdjax.load(tmp_path / "runs.npz").params
     with pytest.raises(ValueError, match="like does not fit"):
         gdjax.load(tmp_path / "runs.npz", like=eqx.nn.MLP(1, 1, 9, 1, key=keys[0]))

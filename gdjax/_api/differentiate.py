@@ -36,7 +36,7 @@ def check(job: Job, mode: str | None) -> None:
         if problem.rule is None or has_target or problem.objective.has_keys:
             raise ValueError(
                 "differentiate='implicit' holds only at a stationary point, which stop=None, a target loss and "
-                "gdjax.keys cannot show: use stop.grad_norm, or differentiate='unrolled'."
+                "gdjax.keys cannot show: use the default rule, or differentiate='unrolled'."
             )
     if mode == "unrolled" and problem.optimizer.traits.searches:
         raise ValueError(

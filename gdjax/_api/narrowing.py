@@ -16,7 +16,7 @@ from gdjax._engine.job import Job
 from gdjax._inputs.data import Minibatches, is_stream
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Code
-from gdjax._tracing.trees import Leaves, Swept, is_traced, map_arrays
+from gdjax._tracing.trees import Swept, is_traced, map_arrays
 
 _SAMPLE = 4096  # The rows that stand for a longer array.
 _AGREEMENT = 1e-3
@@ -32,10 +32,7 @@ def check(options: Options, job: Job) -> None:
         return
     with jax.core.eval_context():
         for lane in _extreme_lanes(job, risky):
-            start = eager.start_of(job, lane)
-            # At an exact fit both results are mere rounding, so a point beside it must disagree too.
-            points = start, [x + jnp.where(x == 0, 1, x) / 64 for x in start]
-            if all(_disagrees(options, job, lane, params, is_random) for params in points):
+            if _disagrees(options, job, lane, is_random):
                 raise ValueError(
                     "fun gives another result on args in JAX's types than on the values as they were given, because "
                     "they are rounded or overflow. Shift and scale the data towards 1, give floats for integers "
@@ -82,23 +79,32 @@ def _extreme_lanes(job: Job, risky: list[object]) -> list[int]:
     return sorted(lanes)
 
 
-def _disagrees(options: Options, job: Job, lane: int, params: Leaves, is_random: bool) -> bool:
-    given = jax.tree.map(_sampled, eager.args_of(job, lane), is_leaf=is_stream)
-    narrow = eager.evaluate(options, job, lane, params, eager.as_traced(job, given))
-    try:
-        # x64 would change random draws. Without it, only what NumPy and Python compute themselves is wide.
-        with (
-            jax.enable_x64(jax.enable_x64.value or not is_random),
-            jax.numpy_dtype_promotion("standard"),
-            np.errstate(all="ignore"),
-        ):
-            wide = eager.evaluate(options, job, lane, params, map_arrays(lambda a: a.copy(), given))
-    except (TypeError, ArithmeticError):  # The function may hold only for the types that it was written for.
-        return False
-    for ours, theirs in zip(narrow, wide, strict=True):
-        a, b = (np.concatenate([np.ravel(leaf).astype(complex) for leaf in jax.tree.leaves(x)]) for x in (ours, theirs))
-        if np.isfinite(b).all() and not np.linalg.norm(a - b) <= _AGREEMENT * np.linalg.norm(b):
-            return True
+def _disagrees(options: Options, job: Job, lane: int, is_random: bool) -> bool:
+    """At a start of zeros the data may not show, and at an exact fit all is rounding. So a second point counts too."""
+    start, given = eager.start_of(job, lane), jax.tree.map(_sampled, eager.args_of(job, lane), is_leaf=is_stream)
+    points = start, job.problems[0].objective.project([jnp.where(x == 0, 0.618, 1.237 * x) for x in start])
+
+    def results(args: tuple[object, ...]) -> list[np.ndarray]:
+        """The loss and the gradient, each with a row for each point."""
+        both = zip(*(eager.evaluate(options, job, lane, params, args) for params in points), strict=True)
+        return [np.array([np.hstack(list(map(np.ravel, jax.tree.leaves(x)))) for x in xs], complex) for xs in both]
+
+    narrow = results(eager.as_traced(job, given))
+    # x64 would change random draws. Without it, only what NumPy and Python compute themselves is wide.
+    with (
+        jax.enable_x64(jax.enable_x64.value or not is_random),
+        jax.numpy_dtype_promotion("standard"),
+        np.errstate(all="ignore"),
+    ):
+        try:
+            wide = results(map_arrays(lambda array: array.copy(), given))
+        except (TypeError, ArithmeticError):  # The function may hold only for the types that it was written for.
+            return False
+        for ours, theirs in zip(narrow, wide, strict=True):
+            # Only the start must be finite, since the second point may lie outside the function's domain.
+            counts = np.isfinite(theirs).all(axis=1) & (np.isfinite(ours).all(axis=1) | [True, False])
+            if not np.linalg.norm((ours - theirs)[counts]) <= _AGREEMENT * np.linalg.norm(theirs[counts]):
+                return True
     return False
 
 

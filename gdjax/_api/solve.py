@@ -1,5 +1,7 @@
 """From a call to its result: on the host's scheduler, or inside the caller's JAX transformation."""
 
+import functools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -88,7 +90,14 @@ class _Snapshots:
         is_shared = self._scheduler.machine.processes > 1
         if time.monotonic() < self._next_time and not (is_last or is_shared):
             return False
-        snapshot = self._kind.of(fields_of_job(self._scheduler.job), self._fetch)
+        lock, fetch_once = threading.Lock(), functools.cache(self._fetch)
+
+        def fetch(name: str) -> Mapping[str, object]:
+            """The callback may read the snapshot in another thread, or inside a JAX transformation."""
+            with lock, jax.core.eval_context():
+                return fetch_once(name == "checkpoint")
+
+        snapshot = self._kind.of(fields_of_job(self._scheduler.job), fetch)
         if is_shared:  # Fetching takes every process, whichever of them reads.
             snapshot.__getstate__()
         reference = weakref.ref(snapshot)
@@ -99,9 +108,9 @@ class _Snapshots:
             if (kept := reference()) is not None:  # The next chunk will overwrite the state that it refers to.
                 kept.__getstate__()
 
-    def _fetch(self, name: str) -> Mapping[str, object]:
-        if name == "checkpoint":
-            return {name: checkpoint.capture(self._scheduler, self._record)()}
+    def _fetch(self, is_checkpoint: bool) -> Mapping[str, object]:
+        if is_checkpoint:
+            return {"checkpoint": checkpoint.capture(self._scheduler, self._record)()}
         started = time.monotonic()
         fields = fields_of_report(self._scheduler.job, *self._scheduler.report(), Cause.RUNNING)
         if (seconds := time.monotonic() - started) > _CHEAP_SECONDS:

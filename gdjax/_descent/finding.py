@@ -17,6 +17,7 @@ class Shape(IntEnum):
     SADDLE = 3
     MAXIMUM = 4
     PLATEAU = 5  # The gradient of a parameter that the loss does depend on has vanished.
+    UNRESOLVED = 6  # The curvature is not finite, or too ill-conditioned for the type to tell.
 
 
 class Finding(NamedTuple):

@@ -32,6 +32,8 @@ class Landscape:
         self.unit = jnp.where(size > 0, power_of_two(size), 1)  # Scaling by it is exact, and keeps products in range.
         self.x, self.start = x / self.unit, start / self.unit
         self.centre, self._stiffness = self.x, jnp.zeros_like(x)
+        # The derivatives of some projections lose this much, so near to their set.
+        self.blur = 0 if objective.projection is None else limits.eps / limits.loose
         if objective.projection is None:
             self.loss, self.grad = point.loss, self._in_units(point.grad)
         else:
@@ -70,6 +72,7 @@ class Landscape:
         # The function is flat across the boundary. Some stiffness there keeps rounding from looking like a saddle.
         across = jax.linearize(lambda w: w - self.project(w), self.centre)[1]
         (stiff,) = jax.linear_transpose(across, vector)(self._stiffness * across(vector))
+        image = jnp.where((self._stiffness > 0) & ~jnp.isfinite(image), 0, image)  # As for a root at its bound.
         return image + jnp.where(self.is_free, stiff, 0)
 
     def offset(self, step: Array) -> Array:

@@ -1,20 +1,20 @@
 """The user's function as a program: on one batch, and on the whole data in pieces."""
 
+import functools
 import itertools
-import math
+import operator
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
 
+from gdjax._descent.means import means
 from gdjax._inputs.data import Minibatches, Stream
 from gdjax._tracing import jaxprs
-from gdjax._tracing.program import Program
+from gdjax._tracing.program import Code, Program
 from gdjax._tracing.trees import Leaves, cast_like, node, static, widened
 
 Value = tuple[Array, Leaves]  # The loss and the leaves of `aux`.
@@ -64,18 +64,18 @@ class WholeData:
 
             return loss(params, list(map(draw, streams)))
 
-        def means(result: tuple[Value, Leaves]) -> tuple[Value, Leaves]:
+        def only_means(result: tuple[Value, Leaves]) -> tuple[Value, Leaves]:
             (loss, aux), grad = result
             return (loss, list(itertools.compress(aux, self.is_mean))), grad
 
         def add(total: ArrayTree, loss: Loss, first: int | Array, size: int) -> ArrayTree:
-            part = cast_like(means(on_rows(loss, first, size)), total)
+            part = cast_like(only_means(on_rows(loss, first, size)), total)
             return jax.tree.map(lambda a, b: a + b * (size / self.rows), total, part)
 
         piece, last = self.piece, self.last
         if piece is None:
             return on_rows(cast(Loss, last), 0, self.rows)
-        shapes, count = means((piece.outputs, params)), self.rows // self.size - (last is not None)
+        shapes, count = only_means((piece.outputs, params)), self.rows // self.size - (last is not None)
         total = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, widened(leaf.dtype)), shapes)
         total = lax.fori_loop(0, count, lambda i, total: add(total, piece, i * self.size, self.size), total)
         if last is not None:
@@ -91,59 +91,35 @@ class WholeData:
         return cast(Loss, self.exact or self.last or self.piece).outputs
 
 
-def cut_up(batch: Loss, streams: list[Stream], trace_rows: Callable[[list[int]], Loss]) -> WholeData:
-    """Choose the pieces. `trace_rows` traces the loss with a number of rows for each of the minibatch streams."""
+def cut_up(batch: Loss, streams: list[Stream], trace_rows: Callable[[list[int], bool], Loss]) -> WholeData:
+    """Choose the pieces. `trace_rows(sizes, for_gradient)` traces the loss with so many rows of each data set."""
     data = [stream for stream in streams if isinstance(stream, Minibatches)]
     rows = max(stream.rows for stream in data)
-    size = max(stream.size for stream in data if stream.rows == rows)
+    size = batch_size = max(stream.size for stream in data if stream.rows == rows)
 
-    def loss_on(size: int) -> Loss:
+    def loss_on(size: int, for_gradient: bool = True) -> Loss:
         sizes = [size if stream.rows == rows else stream.rows for stream in data]
-        return batch if sizes == [stream.size for stream in data] else trace_rows(sizes)
+        return batch if for_gradient and sizes == [stream.size for stream in data] else trace_rows(sizes, for_gradient)
 
     batches = _PIECE_BYTES // jaxprs.cost(batch.program.code.jaxpr).footprint
-    is_loss_mean, *is_mean = _means(batch, streams, size)
-    if rows < 2 * size * max(batches, 1) or not is_loss_mean:
+    if rows < 2 * size * max(batches, 1):
         return WholeData(None, loss_on(rows), None, rows, rows, ())
     size *= batches if batches >= 32 else 1  # A slightly larger piece does not repay tracing the function again.
     # Pieces of one size need the function to be compiled only once.
     size = next((near for near in range(size, size // 2, -1) if rows % near == 0), size)
+    found = _known_means(batch.program.code) if size == batch_size else []
+    if not found:
+        first, second = (loss_on(count, for_gradient=False).program for count in (size + 1, 2 * size + 2))
+        is_float = (jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(first.outputs))
+        found[:] = map(operator.and_, means(first.code.jaxpr, second.code.jaxpr, growth=2), is_float)
+    is_loss_mean, *is_mean = found
+    if not is_loss_mean:
+        return WholeData(None, loss_on(rows), None, rows, rows, ())
     last = loss_on(size + rows % size) if rows % size else None
     return WholeData(loss_on(size), last, None if all(is_mean) else loss_on(rows), rows, size, tuple(is_mean))
 
 
-class _Kind(IntEnum):
-    """How a value depends on the batch. A value that is made of several kinds has the highest."""
-
-    CONSTANT = 0
-    MEAN = 1
-    OTHER = 2
-
-
-def _means(batch: Loss, streams: list[Stream], size: int) -> list[bool]:
-    """Whether the loss and each leaf of `aux` is a mean over the rows. Nothing else may be averaged."""
-
-    def kind(eqn: JaxprEqn, kinds: list[_Kind]) -> _Kind:
-        highest = max(kinds, default=_Kind.CONSTANT)
-        if highest and eqn.primitive.name in ("div", "mul") and size not in jaxprs.aval(eqn.outvars[0]).shape:
-            factor = eqn.invars[1]
-            if jaxprs.is_number(factor) and (value := float(cast(Literal, factor).val)):
-                count = (value if eqn.primitive.name == "div" else 1 / value) / size
-                return (
-                    _Kind.MEAN
-                    if 0.5 < count < math.inf and math.isclose(count, round(count), rel_tol=1e-6)
-                    else highest
-                )
-            if eqn.primitive.name == "div" and min(kinds) == _Kind.OTHER and not jaxprs.aval(factor).shape:
-                return _Kind.MEAN  # A sum over another sum is a weighted mean.
-        return highest
-
-    jaxpr, value = batch.program.code.jaxpr, jax.tree.leaves(batch.outputs)
-    draws = jax.tree.leaves(
-        [jax.tree.map(lambda _: _Kind.OTHER, s.data) if isinstance(s, Minibatches) else _Kind.CONSTANT for s in streams]
-    )
-    kinds = jaxprs.propagate(jaxpr, [_Kind.CONSTANT] * (len(jaxpr.invars) - len(draws)) + draws, kind, _Kind.CONSTANT)
-    return [
-        found != _Kind.OTHER and jnp.issubdtype(leaf.dtype, jnp.inexact) and size not in leaf.shape
-        for found, leaf in zip(kinds, value, strict=False)
-    ]
+@functools.lru_cache(32)
+def _known_means(_: Code) -> list[bool]:
+    """Where pieces are batches, the answer of `means` is kept here, since it takes two more traces."""
+    return []

@@ -16,6 +16,7 @@ from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import select
 
 _OVERSHOOT = 8  # This many Newton steps pass the minimum of up to an eighth power.
+_VALLEY_PROBES = (-0.9, 0.9, -32, 32)  # These are multiples of the parameters' size.
 _KINK_PROBES = 200
 
 
@@ -36,10 +37,11 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     tight, loose = (limits.tight, limits.loose) if rtol is None else (rtol.astype(x.dtype),) * 2
     sizes, shift = jnp.abs(jnp.stack([x, around.start])), limits.loose**2
     if x.size <= newton.MOST_DENSE:
-        model = newton.dense(around.map(around.hessian_times, jnp.eye(x.size, dtype=x.dtype)), grad, x, sizes, shift)
+        model = newton.dense(around.map(around.hessian_times, jnp.eye(x.size, dtype=x.dtype)), grad, sizes, shift)
     else:
         model = newton.iterative(around.hessian_times, grad, sizes, shift, past.most_products)
-    loss, offset, (coupled, start_size) = jnp.abs(around.loss.astype(x.dtype)), around.offset(model.step), model.coupled
+    step = model.across if thorough else model.step
+    loss, offset, (coupled, start_size) = jnp.abs(around.loss.astype(x.dtype)), around.offset(step), model.coupled
     is_linear = model.diagonal * limits.tight / around.unit < jnp.finfo(x.dtype).tiny  # Or its gradient underflows.
     is_tiny = jnp.abs(x) <= tight * start_size
 
@@ -47,26 +49,29 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     rounding = 4 * limits.eps * (coupled + jnp.sqrt(loss) * lax.rsqrt(jnp.where(is_linear, jnp.inf, model.diagonal)))
     noise = jnp.minimum(model.amplification * rounding, limits.loose / 10 * coupled + rounding)
     # Look well beyond the Newton step, at zero, and across the tolerance.
-    is_leading, overshoot = _leaders(model, grad, jnp.abs(x), noise)
+    is_leading, overshoot = _leaders(step, model.diagonal, grad, jnp.abs(x), noise + around.blur * jnp.abs(x))
     box = jnp.where(jnp.abs(x) <= tight * jnp.maximum(sizes[1], start_size), 2, loose) * jnp.abs(x)
-    moves = jnp.stack([overshoot * model.step, jnp.where(is_tiny, around.centre, 0), box * jnp.sign(grad)])
+    moves = jnp.stack([overshoot * step, jnp.where(is_tiny, around.centre, 0), box * jnp.sign(grad)])
     losses, (grad_beyond, grad_at_zero, grad_across) = around.map(around.evaluate, around.centre[None] - moves)
 
     # A minimum at zero has no size, so the start's stands in for it.
-    is_zero = is_tiny & (jnp.abs(grad_at_zero) <= 16 * limits.eps * jnp.abs(grad))
+    is_zero = is_tiny & (grad_at_zero == 0)
     excess = jnp.abs(offset) - noise
     error = jnp.max(jnp.where(excess > 0, excess / jnp.where(is_zero, start_size, jnp.abs(x)), 0))
     gain, resolution = jnp.abs(jnp.sum(grad * model.step)) / 2, jnp.sum(model.diagonal * jnp.square(rounding))
     is_hinge = (losses[0] == 0) & (grad_beyond == 0) & ~past.was_far
     has_turned = (jnp.sign(grad_beyond) * jnp.sign(grad) < 0) | is_hinge
-    is_slope = ~model.is_solved | jnp.any((is_linear & (grad != 0)) | (is_leading & ~has_turned))
-    is_singular, is_flat = jnp.any(model.amplification * shift > 0.05), is_linear & (grad == 0) & around.is_free
+    is_slope = model.is_cut_short | jnp.any((is_linear & (grad != 0)) | (is_leading & ~has_turned))
+    is_singular, is_flat = model.is_singular, is_linear & (grad == 0) & around.is_free
+    is_unresolved = ~model.is_solved & ~model.is_cut_short
     is_dead = no = jnp.bool_(False)
     if thorough:
-        is_dead, is_lower = _probe_flat_directions(around, model, is_flat, is_singular, past)
+        is_dead, is_lower = _probe_flat_directions(around, model, is_flat, past)
         # Along a direction without curvature, the Newton step understates the way that is left.
         is_slope |= is_lower | (is_singular & (gain > 1e-3 * loss + resolution) & ~is_zero.any())
-    shape = jnp.where(is_dead, Shape.PLATEAU.value, jnp.where(is_slope, Shape.SLOPE.value, Shape.BOWL.value))
+        is_unresolved |= model.is_graded & (loss > 16 * resolution)
+    shape = jnp.where(is_unresolved, Shape.UNRESOLVED.value, jnp.where(is_slope, Shape.SLOPE.value, Shape.BOWL.value))
+    shape = jnp.where(is_dead, Shape.PLATEAU.value, shape)
     turning_point = jnp.where(model.is_concave, Shape.MAXIMUM.value, Shape.SADDLE.value)
     shape = jnp.where(model.is_bent, jnp.where(error > 0.1, Shape.SLOPE.value, turning_point), shape).astype(jnp.int32)
     error = jnp.where(shape == Shape.BOWL.value, error, jnp.inf)
@@ -76,45 +81,54 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     smooth = model.diagonal * (loose * coupled + box)
     may_be_kink = past.has_rested & (error > loose) & jnp.any(jnp.abs(grad_across - grad) > 4 * smooth)
     if not thorough:
-        is_unclear = may_be_kink | ((shape == Shape.BOWL.value) & (is_singular | is_flat.any()))
+        is_unclear = (
+            may_be_kink
+            | (~model.is_bent & is_singular & (gain <= loss / 100 + resolution))
+            | ((shape == Shape.BOWL.value) & (is_singular | is_flat.any()))
+        )
         return finding._replace(shape=jnp.where(is_unclear, Shape.UNCHECKED.value, shape))
     at_kink = jnp.int32(Shape.BOWL), jnp.full_like(error, loose), norm(box * around.unit), jnp.sum(jnp.abs(grad) * box)
     is_kink = _is_kink(around, box, smooth, may_be_kink & ~is_dead)
     return select(is_kink, Finding(*at_kink, finding.progress, is_stuck=~no), finding)
 
 
-def _leaders(model: Newton, grad: Array, size: Array, noise: Array) -> tuple[Array, Array]:
+def _leaders(step: Array, diagonal: Array, grad: Array, size: Array, noise: Array) -> tuple[Array, Array]:
     """The entries that move most for a reason of their own, and the multiple of the step that is beyond their noise.
 
     If such an entry's gradient has not turned round there, it is on a tail or at an inflection.
     """
-    length = jnp.abs(model.step)
+    length = jnp.abs(step)
     share = jnp.where(length > 0, length / jnp.maximum(size, noise), 0)
-    is_leading = (share > share.max() / 100) & (jnp.abs(grad) >= model.diagonal * length / 2)
+    is_leading = (share > share.max() / 100) & (jnp.abs(grad) >= diagonal * length / 2)
     return is_leading, _OVERSHOOT * jnp.max(jnp.where(is_leading, 2 * noise / length, 0), initial=1)
 
 
-def _probe_flat_directions(
-    around: Landscape, model: Newton, is_flat: Array, is_singular: Array, past: Past
-) -> tuple[Array, Array]:
+def _probe_flat_directions(around: Landscape, model: Newton, is_flat: Array, past: Past) -> tuple[Array, Array]:
     """Whether the flat entries are stranded on a plateau, and whether the loss is lower along a singular valley."""
-    w, loss, (eps, tight, loose) = around.centre, around.loss, around.limits
-    nudge, valley = loose * jnp.maximum(jnp.abs(w), loose), jnp.where(is_flat, 0, model.valley)
-    elsewhere = [w + nudge, w - nudge, around.start, 0, -w, 1, -1]
-    points = jnp.stack([w - 0.9 * valley, w + valley, *(jnp.where(is_flat, other, w) for other in elsewhere)])
+    w, loss, (eps, _, loose) = around.centre, around.loss, around.limits
+    root = jnp.sqrt(model.diagonal)
+    size = jnp.maximum(norm(root * w), jnp.sqrt(jnp.abs(loss)).astype(w.dtype))
+    valley = jnp.where(is_flat, 0, model.valley) * size / norm(root * model.valley)
+    lengths, nudge = jnp.array(_VALLEY_PROBES, w.dtype), loose * jnp.maximum(jnp.abs(w), loose)
+    elsewhere: list[Array | int] = [w + nudge, w - nudge, around.start, 0, -w, 1, -1]
+    points = jnp.stack([*(w + length * valley for length in lengths), *(jnp.where(is_flat, x, w) for x in elsewhere)])
 
     def visit(needed: tuple[Array, Array]) -> tuple[Array, Array]:
         return lax.cond(needed[0], around.evaluate, lambda w: (loss, jnp.zeros_like(w)), needed[1])
 
-    is_needed = jnp.stack([is_singular, is_singular, *[is_flat.any()] * len(elsewhere)])
-    losses, (_, _, above, below, *_) = lax.map(visit, (is_needed & (past.most_products > 0), points))
-    is_unused = jnp.all(losses[2:] == loss)
+    is_needed = jnp.stack([model.is_singular] * len(lengths) + [is_flat.any()] * len(elsewhere))
+    losses, grads = lax.map(visit, (is_needed & (past.most_products > 0), points))
+    along, (above, below) = losses[: len(lengths)], grads[len(lengths) :][:2]
+    is_unused = jnp.all(losses[len(lengths) :] == loss)
     is_half_cup = (above > below) & (above >= 0) & (below <= 0) & ~past.was_far  # A bound may flatten one side.
     is_cup = jnp.all(~is_flat | ((above > 0) & (below < 0)) | is_half_cup)
     is_floor = (loss == 0) & ~jnp.any(losses < 0) & ~past.was_far  # A hinge that has reached zero can go no lower.
-    # Near an exact fit, any move may lower the loss by a large share of nothing.
-    is_residual = jnp.abs(loss) > jnp.sum(model.diagonal * jnp.square(tight * w)).astype(loss.dtype)
-    return ~(is_unused | is_cup | is_floor), is_residual & jnp.any(losses[:2] < loss - 64 * eps * jnp.abs(loss))
+    # The loss's rounding grows with the parameters. Near an exact fit, any move may lower it by a share of nothing.
+    blur = eps * (1 + jnp.abs(lengths)) * size
+    margin = 64 * eps * jnp.abs(loss) + (
+        blur * jnp.sqrt(jnp.abs(loss)).astype(w.dtype) + jnp.square(16 * eps * size)
+    ).astype(loss.dtype)
+    return ~(is_unused | is_cup | is_floor), jnp.any(along < loss - margin)
 
 
 def _is_kink(around: Landscape, box: Array, smooth: Array, is_wanted: Array) -> Array:

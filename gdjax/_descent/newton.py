@@ -25,13 +25,17 @@ class Newton(NamedTuple):
     diagonal: Array  # The size of the Hessian's diagonal. It is zero only where the whole row is.
     coupled: Array  # `|H| @ sizes / diagonal` for each row of `sizes`: the scale of each entry's rounding errors.
     amplification: Array  # How much the solve magnifies those errors.
-    valley: Array  # The part of the point along which the Hessian is singular.
+    is_singular: Array
+    valley: Array  # A direction in which the Hessian is singular, if there is one.
+    across: Array  # The step without its part along such directions, which is rounding if they are exactly flat.
+    is_graded: Array  # Whether the eigenvalues fade into rounding, so that the smallest need not be exactly zero.
     is_bent: Array  # Whether there is a direction of negative curvature.
     is_concave: Array
     is_solved: Array
+    is_cut_short: Array  # Whether the solve gave up because the step was plainly long.
 
 
-def dense(hessian: Array, grad: Array, point: Array, sizes: Array, shift: float) -> Newton:
+def dense(hessian: Array, grad: Array, sizes: Array, shift: float) -> Newton:
     identity = jnp.eye(grad.size, dtype=grad.dtype)
     rows, own = jnp.abs(hessian).sum(axis=1), jnp.sum(hessian * identity, axis=1)
     diagonal = jnp.where(own == 0, rows, jnp.abs(own))
@@ -57,15 +61,23 @@ def dense(hessian: Array, grad: Array, point: Array, sizes: Array, shift: float)
     def solve(vector: Array) -> Array:
         return jnp.sum(inverse * vector[None], axis=1) / root
 
+    # This projects on the singular directions. Its eigenvalues are near 0 or 1, unless the Hessian's are near `shift`.
+    null = shift * inverse
+    step, square, generic = solve(grad / root), null @ null, jnp.cos(2.4 * jnp.arange(grad.size, dtype=grad.dtype))
+    has_null, rest = jnp.sum(jnp.square(square @ square)) > 0.4, identity - 2 * null + square
     return Newton(
-        step=solve(grad / root),
+        step=step,
         diagonal=diagonal,
         coupled=jnp.sum(jnp.abs(hessian)[None] * sizes[:, None], axis=2) / jnp.square(root)[None],
         amplification=jnp.abs(jnp.sum(inverse * identity, axis=1)),
-        valley=shift * solve(point * root),
+        is_singular=jnp.sum(null * identity) > 0.05,
+        valley=square @ (square @ generic) / root,
+        across=jnp.where(has_null, rest @ (step * root) / root, step),
+        is_graded=has_null & (jnp.sum(jnp.square(null - square)) > 0.012),
         is_bent=(lowest <= 0) | jnp.any((own == 0) & (rows > 0)),
         is_concave=highest < 0,
         is_solved=all_finite(inverse),
+        is_cut_short=jnp.bool_(False),
     )
 
 
@@ -91,9 +103,8 @@ def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_pr
     diagonal, root = jnp.square(root), jnp.where(root == 0, 1, root)
     reach = norm(sizes.max(axis=0) * root) / 10
 
-    def solve(problem: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def solve(rhs: Array, longest: Array, most: Array) -> tuple[Array, Array, Array]:
         """The solution, whether the curvature stayed positive, and whether the residual became small."""
-        rhs, tolerance, longest, most = problem
         size = norm(rhs)
         size = jnp.where(size > 0, size, 1)
 
@@ -106,27 +117,35 @@ def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_pr
 
         def goes_on(carry: tuple[Array, ...]) -> Array:
             count, x, rest, _, is_convex = carry
-            return is_convex & (count < most) & (rest @ rest > tolerance**2) & (norm(x) * size <= longest)
+            return is_convex & (count < most) & (rest @ rest > shift**2) & (norm(x) * size <= longest)
 
-        first = jnp.int32(0), jnp.zeros_like(rhs), rhs / size, rhs / size, jnp.bool_(True)
+        first: tuple[Array, ...] = jnp.int32(0), jnp.zeros_like(rhs), rhs / size, rhs / size, jnp.bool_(True)
         _, x, rest, _, is_convex = lax.while_loop(goes_on, iterate, first)
-        return x * size, is_convex, rest @ rest <= tolerance**2
+        return x * size, is_convex, rest @ rest <= shift**2
 
-    def in_turn(is_promising: Array, problem: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array, Array]]:
-        found = solve((problem[0], jnp.asarray(shift, dtype), problem[1], jnp.where(is_promising, most_products, 0)))
-        return found[1] & found[2], found
+    # A saddle's gradient may have no part along its way down, so the second solve starts from noise.
+    # If that shows the Hessian to be singular, the third finds the step's part along the singular directions.
+    def in_turn(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
+        is_wanted, step = carry
+        rhs = lax.select_n(index, grad / root, jnp.where(diagonal == 0, 0, noise(_SAMPLES)), shift * step)
+        x, is_convex, is_solved = solve(
+            rhs, jnp.where(index == 0, reach, jnp.inf), jnp.where(is_wanted, most_products, 0)
+        )
+        is_wanted = is_convex & jnp.where(index == 0, is_solved, norm(x) * shift > 0.2)
+        return (is_wanted, jnp.where(index == 0, x, step)), (x, is_convex, is_solved)
 
-    # A saddle's gradient may have no part along its way down, so a second solve starts from noise.
-    probe = jnp.where(diagonal == 0, 0, noise(_SAMPLES))
-    problems = jnp.stack([grad / root, probe]), jnp.stack([reach, jnp.full_like(reach, jnp.inf)])
-    _, (solutions, is_convex, is_solved) = lax.scan(in_turn, jnp.bool_(True), problems)
+    _, (solutions, is_convex, is_solved) = lax.scan(in_turn, (jnp.array(True), jnp.zeros_like(grad)), jnp.arange(3))
     return Newton(
         step=solutions[0] / root,
         diagonal=diagonal,
         coupled=jnp.maximum(lax.map(row_norms, sizes) / jnp.square(root)[None], sizes),
         amplification=jnp.full_like(grad, jnp.maximum(norm(solutions[1]) / grad.size**0.5, 1)),
-        valley=jnp.zeros_like(grad),
+        is_singular=norm(solutions[1]) * shift > 0.2,
+        valley=solutions[1] / root,
+        across=(solutions[0] - solutions[2]) / root,
+        is_graded=jnp.bool_(False),
         is_bent=~is_convex.all() & jnp.isfinite(diagonal).all(),
         is_concave=jnp.bool_(False),
         is_solved=is_solved[0] & jnp.isfinite(diagonal).all(),
+        is_cut_short=~is_solved[0] & (norm(solutions[0]) > reach),
     )

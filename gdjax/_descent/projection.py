@@ -29,8 +29,9 @@ def _drift(_: Code) -> jax.stages.Wrapped:
 
     def drift(projection: Program[Leaves], x0: Leaves) -> jax.Array:
         def at(shift: jax.Array) -> jax.Array:
-            once = projection([x + shift.astype(x.dtype) * jnp.where(x == 0, 1, x) for x in x0])
-            return norm(jax.tree.map(jnp.subtract, projection(once), once)) / norm(once)
+            point = [x + shift.astype(x.dtype) * jnp.where(x == 0, 1, x) for x in x0]
+            once = projection(point)
+            return norm(jax.tree.map(jnp.subtract, projection(once), once)) / norm((point, once))
 
         return jnp.nanmax(jax.lax.map(at, jnp.array([0, 0.5, -2.5, 9])))
 

@@ -14,6 +14,7 @@ from gdjax._tracing.trees import as_real_vector, select
 
 T = TypeVar("T")
 
+_RESTLESS = 3  # After this many steps without progress, the scales are evened out.
 _MOST_SEPARATE = 64  # More parameters than this are taken to be a model's, which share their units.
 
 
@@ -116,7 +117,13 @@ def _learn(state: SelfTuningState, x: Array, grad: Array) -> SelfTuningState:
     )
     # A parameter that had no size and no gradient at the start gets its scale once it has a gradient.
     late = _over(jnp.sqrt(jnp.abs(curvature)), jnp.maximum(jnp.abs(change), jnp.abs(grad)))
-    return learnt._replace(x=x, grad=grad, scales=jnp.where(learnt.scales > 0, learnt.scales, late))
+    scales = jnp.where(learnt.scales > 0, learnt.scales, late)
+    if x.size <= _MOST_SEPARATE:
+        # Rounding in a large parameter can hide all progress in the small ones, so those that count for nothing grow.
+        fair = _over(norm(scales * grad), jnp.abs(grad))
+        fair = jnp.where((change != 0) & is_convex, jnp.minimum(fair, jnp.sqrt(curvature) / jnp.abs(change)), fair)
+        scales = jnp.where(state.guard.idle >= _RESTLESS, jnp.clip(fair / 10, scales, 4 * scales), scales)
+    return learnt._replace(x=x, grad=grad, scales=scales)
 
 
 def _over(a: Array, b: Array) -> Array:

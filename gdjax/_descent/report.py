@@ -126,6 +126,7 @@ def _evidence(problem: Problem, run: Run, last: Evaluation, previous_loss: Array
     stride = norm([new - old for new, old in zip(run.state.point.params, run.previous, strict=True)])
     evidence |= {} if problem.has_minibatches else {"stride": stride}
     evidence["is_spent"] = (stride == 0) & (run.step > 0) if traits.has_schedule else jnp.bool_(False)
+    evidence["is_noisy"] = jnp.bool_(bool(problem.objective.streams))
     evidence["searches"], evidence["decays"] = jnp.bool_(traits.searches), jnp.bool_(False)
     if traits.reads_params:
         state = problem.optimizer.init(problem.objective, last.params)

@@ -54,11 +54,11 @@ def trace_objective(
         given = _like_params("grad", grad(*arguments(inputs, params, draws)), params, layout)
         return value(inputs, params, draws), [sign * leaf for leaf in given]
 
-    def trace_rows(sizes: list[int]) -> Loss:
+    def trace_rows(sizes: list[int], for_gradient: bool = True) -> Loss:
         rows = iter(sizes)
         draws = [_batch_of(s, next(rows)) if isinstance(s, Minibatches) else s.key for s in streams]
         program = trace("fun", value, inputs, params, draws)
-        if grad is None and not program.has_foreign_derivative:
+        if not for_gradient or (grad is None and not program.has_foreign_derivative):
             return Loss(program, has_gradient=False)
         return Loss(trace("fun" if grad is None else "grad", both, inputs, params, draws), has_gradient=True)
 

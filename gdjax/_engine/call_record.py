@@ -8,7 +8,9 @@ import zlib
 from importlib.metadata import version
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from gdjax._descent import rules
 from gdjax._descent.criteria import GradNorm
@@ -52,8 +54,10 @@ def describe(job: Job) -> CallRecord:
     for name, part in (parts | {"fun": objective.loss, "record": problem.recorder}).items():
         programs = list(filter(_is_program, jax.tree.leaves(part, is_leaf=_is_program)))
         captured = [program.consts for program in programs]
-        numbers = [_literals(p.code) if p.numbers is None else p.numbers for p in programs]
-        record[f"{name} constants"] = np.unique(_numbers((numbers, captured if name == "project" else ())))
+        numbers = [(_floats(program.code, program.numbers is not None), program.numbers) for program in programs]
+        if name == "project":  # Its bounds are settings, where what other functions capture is data.
+            numbers += [(_numbers((captured, jaxprs.literals(program.code.jaxpr))), None) for program in programs]
+        record[f"{name} constants"] = np.unique(_numbers(numbers))
         record[f"{name} captured"] = digest.digests(captured)
         record[f"{name} operations"] = " ".join(_operations(program.code) for program in programs)
     return record
@@ -104,15 +108,24 @@ def _checksum(values: object) -> str:
 
 
 @functools.lru_cache(128)
-def _literals(code: Code) -> np.ndarray:
-    return np.unique(_numbers(jaxprs.literals(code.jaxpr)))
+def _floats(code: Code, are_lifted: bool) -> np.ndarray:
+    """The floats that are written into a program. Lifted ones are no part of `code`, but those in its calls are."""
+    inner = [body for eqn in jaxprs.live(code.jaxpr) for body in jaxprs_in_params(eqn.params)]
+    literals = [value for jaxpr in (inner if are_lifted else [code.jaxpr]) for value in jaxprs.literals(jaxpr)]
+    return np.unique(_numbers([value for value in literals if jnp.issubdtype(jnp.result_type(value), jnp.floating)]))
 
 
 @functools.lru_cache(128)
 def _operations(code: Code) -> str:
-    """A checksum of what a program does, in any order. Prints do not count."""
+    """A checksum of what a program does, with all its whole numbers, in any order. Prints do not count."""
+
+    def text(eqn: JaxprEqn) -> str:
+        literals = [atom.val for atom in eqn.invars if isinstance(atom, Literal) and not jaxprs.is_number(atom)]
+        numbers = [leaf for leaf in jax.tree.leaves(eqn.params) if type(leaf) is int]
+        return f"{eqn.primitive.name}{numbers}{_numbers(literals).tolist()}"
+
     equations = (eqn for eqn in jaxprs.equations(code.jaxpr) if eqn.outvars and jaxprs.callee(eqn) is None)
-    return _checksum(sorted(f"{eqn.primitive.name}{eqn.params.get('y', '')}" for eqn in equations))
+    return _checksum(sorted(map(text, equations)))
 
 
 @functools.cache

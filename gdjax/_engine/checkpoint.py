@@ -11,6 +11,7 @@ import numpy as np
 
 from gdjax._descent.history import History, Log
 from gdjax._descent.run import Iterate, Run
+from gdjax._descent.status import HAS_FAILED
 from gdjax._engine import call_record, digest
 from gdjax._engine.batch import in_lane_order, take
 from gdjax._engine.call_record import CallRecord
@@ -19,6 +20,7 @@ from gdjax._engine.rows import RowBuffer
 from gdjax._engine.scheduler import Scheduler
 from gdjax._results import analysis, format_1
 from gdjax._results.result import Outcome
+from gdjax._tracing.trees import split
 
 Fields = dict[str, list[np.ndarray]]
 
@@ -88,10 +90,12 @@ def restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome) -> None:
         saved = format_1.under_the_new_default(saved)
     argument = call_record.difference(saved["call"], record)
     _require(argument is None, f"{argument} differs")
-    if job.problems[0].has_minibatches:
+    if job.problems[0].has_minibatches and job.max_steps:
         scheduler.advance(0, 1)  # The first step finds the start's loss.
     for group, fields in zip(scheduler.groups, saved["states"], strict=True):
         _restore_group(group, fields)
+        if saved["call"].get("libraries") != record["libraries"] and not group.problem.objective.streams:
+            _check_saved_points(scheduler, group)
     if earlier.curves is not None:
         _restore_rows(scheduler, earlier.curves)
 
@@ -116,6 +120,20 @@ def _restore_group(group: Group, saved: Fields) -> None:
         batch.store(run, [run.state.cause, run.step, (run.best or run.state.point).loss])
 
 
+def _check_saved_points(scheduler: Scheduler, group: Group) -> None:
+    """Where the record cannot vouch for `fun`, another penalty may show only away from the start."""
+    for batch, losses in scheduler.run(group, "whole_loss", lambda batch: (batch, group.whole_loss(batch))):
+        run = batch.fetch(batch.run)
+        point, eps = run.state.point, float(jnp.finfo(losses.dtype).eps)
+        with np.errstate(all="ignore"):  # Runs that failed hold NaN and inf.
+            terms = [np.abs(x * g).reshape(len(x), -1).sum(1) for x, g in zip(point.params, point.grad, strict=True)]
+            rounding = eps**0.9 * np.abs(run.initial_loss) + eps**0.5 * (np.abs(point.loss) + sum(terms))
+            is_same = np.abs(losses - point.loss) <= rounding
+        _require(
+            np.all(is_same | HAS_FAILED[batch.cause]), "fun or args differs, since the saved point has another loss"
+        )
+
+
 def _restore_rows(scheduler: Scheduler, curves: History | Log) -> None:
     recorder, curves = scheduler.job.problems[0].recorder, jax.device_get(curves)
     lanes, rows = (curves.lanes, curves.rows) if isinstance(curves, Log) else (np.zeros(len(curves.step), int), curves)
@@ -133,7 +151,7 @@ def _same_values(first: object, second: object) -> bool:
     """Of two axes. Numbers are compared one by one, since rates may span many decades."""
     if analysis.is_numeric(first) and analysis.is_numeric(second):
         return np.allclose(first, second, rtol=1e-6 if first.dtype.kind == "f" else 0, atol=0, equal_nan=True)
-    return digest.agree(digest.digests(first), digest.digests(second))
+    return digest.agree(*(digest.digests(split(values)[0]) for values in (first, second)))  # A file has only arrays.
 
 
 def _shaped_like(model: list[np.ndarray], saved: list[np.ndarray], name: str) -> list[np.ndarray]:

@@ -136,9 +136,8 @@ class Group:
     def review(self, stage: Stage, batch: Batch) -> None:
         self._update(stage, batch, batch.current, self._by_lane(self.job.x0, batch))
 
-    def whole_loss(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """The batch's live lanes and their losses."""
-        return batch.lanes[batch.live], batch.fetch(self._call("whole_loss", batch, batch.current)[0])[batch.live]
+    def whole_loss(self, batch: Batch) -> np.ndarray:
+        return batch.fetch(self._call("whole_loss", batch, batch.current)[0])
 
     def finish(self, batch: Batch) -> tuple[np.ndarray, Report]:
         x0 = self._by_lane(self.job.x0, batch)

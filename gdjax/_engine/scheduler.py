@@ -59,7 +59,7 @@ class Scheduler:
             group.deal()
             expected = [] if group.problem.has_minibatches else group.first_review
             group.compile(["advance", *expected, "begin", "finish"], group.batches)  # The longest goes first.
-            for rows in filter(None, self._run(group, "begin", group.begin)):
+            for rows in filter(None, self.run(group, "begin", group.begin)):
                 self.rows.append(*rows)
 
     def descend(self, prune: Halving | None) -> Cause:
@@ -94,19 +94,19 @@ class Scheduler:
         length = min((self._sizers[group].length(now) for group in groups), default=0)
         for group in groups:
             group.compact(length)
-            self._run(group, "advance", functools.partial(work, group, length), is_due)
+            self.run(group, "advance", functools.partial(work, group, length), is_due)
         for rows in new_rows:
             self.rows.append(*rows)
 
     def report(self) -> tuple[Report, Log | None]:
         """The report on all lanes, in the grid's order, and their history."""
-        mine = [part for group in self.groups for part in self._run(group, "finish", group.finish)]
+        mine = [part for group in self.groups for part in self.run(group, "finish", group.finish)]
         report = in_lane_order(self.machine.gather_lists(mine))[1]
         if report.end is None:
             return report, None
         return report, Log(*concatenate(list(filter(None, self.machine.gather(self.rows.contents())))), report.end)
 
-    def _run(
+    def run(
         self, group: Group, stage: Stage, work: Callable[[Batch], T], is_due: Callable[[Batch], bool] = lambda _: True
     ) -> list[T]:
         """Do `work` on the group's due batches, in threads. If the device's memory runs out, try narrower batches."""
@@ -141,9 +141,7 @@ class Scheduler:
         for group in self.groups:
             stages: list[Stage] = [*group.first_review, "review"] if group.problem.is_reviewed else []
             for stage in stages:
-                self._run(
-                    group, stage, functools.partial(group.review, stage), lambda b: b.cause.max() >= Cause.PENDING
-                )
+                self.run(group, stage, functools.partial(group.review, stage), lambda b: b.cause.max() >= Cause.PENDING)
         self._next_review = time.monotonic() + _REVIEW_SECONDS
 
     def _cut(self, prune: Halving, now: int) -> bool:
@@ -151,12 +149,15 @@ class Scheduler:
         is_past = (np.any((b.step > now) | ((b.step == now) & (b.cause == Cause.PRUNED))) for b in self.batches)
         if any(self.machine.gather(any(is_past))):
             return False
+
+        def live_losses(group: Group, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+            losses = group.whole_loss(batch) if group.problem.has_minibatches else batch.loss  # Not a batch's loss.
+            return batch.lanes[batch.live], losses[batch.live]
+
         mine = []
         for group in self.groups:
-            if group.problem.has_minibatches:  # The state has only a batch's loss.
-                mine += self._run(group, "whole_loss", group.whole_loss, lambda batch: batch.busy_tiles > 0)
-            else:
-                mine += [(batch.lanes[batch.live], batch.loss[batch.live]) for batch in group.batches]
+            stage: Stage = "whole_loss" if group.problem.has_minibatches else "advance"
+            mine += self.run(group, stage, functools.partial(live_losses, group), lambda batch: batch.busy_tiles > 0)
         lanes, losses = in_lane_order(self.machine.gather_lists(mine))
         is_loser = np.zeros(self.job.grid.size, bool)
         is_loser[lanes[prune.losers(losses.astype(float))]] = True

@@ -35,6 +35,8 @@ def on_budget(result: "Result") -> str:
         return _DECAY
     if _rise(result, "start_loss") > 0:
         return "The loss ended worse than it began: try a smaller learning rate."
+    if evidence.get("is_noisy"):
+        return "If the loss still falls, resume with a larger max_steps. Only a decaying rate gets below the noise."
     if _rise(result, "previous_loss") > 16 * _precision(result).eps:
         return "The last step made the loss worse: a smaller or decaying learning rate may let the run settle."
     if evidence.get("stride") == 0 and result.steps:
@@ -60,9 +62,13 @@ def on_stall(result: "Result") -> str:
         return _SPENT
     if evidence.get("decays"):
         return _DECAY
+    if shape == Shape.UNRESOLVED:
+        return f"Centre and scale the data, or drop parameters that nearly repeat others{wider}."
     if evidence.get("searches") and not changes:
         tell = "" if shape else " The default rule, stop.at_minimum(), tells whether this is a minimum."
-        return f"The line search finds no way on, as at a kink, in noise or at the floor of {info.dtype}.{tell}"
+        return (
+            f"The line search finds no way on, as at a kink, at the floor of {info.dtype}, or with a wrong grad.{tell}"
+        )
     if changes and stride > 0 and promised < eps * loss:
         return f"The loss is too large for {info.dtype} to show its change: use the default rule{wider}."
     if stride > 0 and any(change > promised / 10 for change in changes):
@@ -72,7 +78,7 @@ def on_stall(result: "Result") -> str:
     if math.isnan(stride):
         return "Likely noise, or an unsuitable learning rate."
     if shape:
-        return f"The steps are too small for {info.dtype}: give a larger learning rate or none, rescale the parameters{wider}."
+        return f"The steps are too small for {info.dtype}: give a larger learning rate, or none{wider}."
     return (
         f"The steps are too small for {info.dtype}, either at its floor or far from the minimum. "
         "The default rule, stop.at_minimum(), tells which."

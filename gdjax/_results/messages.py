@@ -47,6 +47,7 @@ _FIXED = {
 
 _SHAPES = {
     Shape.SLOPE: "the loss still descends here",
+    Shape.UNRESOLVED: "the curvature here is too ill-conditioned, or not finite, to tell whether this is a minimum",
     Shape.SADDLE: "this is a saddle point",
     Shape.MAXIMUM: "this is a maximum",
     Shape.PLATEAU: "this is a dead plateau, on which some parameters have no gradient",

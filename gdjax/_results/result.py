@@ -52,10 +52,9 @@ class Outcome:
     if not TYPE_CHECKING:  # Type checkers should go on reporting a misspelt field.
 
         def __getattr__(self, name):
-            if name not in self.__dataclass_fields__ or not vars(self).get("_fetch"):
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            vars(self).update(self._fetch(name))
-            return vars(self)[name]
+            if name in self.__dataclass_fields__ and (fetch := vars(self).get("_fetch")):
+                vars(self).update(fetch(name))
+            return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, object]:
         """All fields by name. This fetches any that were left for later."""

@@ -1,0 +1,256 @@
+"""The default rule: a minimum is called one in any units, and nothing else is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from optax import projections
+from pytest import approx
+from scipy import optimize
+
+import gdjax
+from benchmarks.verdicts import can_improve
+from gdjax import Status, maximize, minimize, over, stop, sweep
+from tests.helpers import bowl, engine, himmelblau, rosenbrock
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+RANDOM = np.random.default_rng(0)
+T = np.linspace(0, 1, 30)
+A = RANDOM.normal(size=(40, 5))
+B = A @ [1, 0, -2, 0, 3] + RANDOM.normal(size=40) / 3
+WIDE = RANDOM.normal(size=(200, 80))
+MODELS = {
+    "decay": lambda p: p[0] * jnp.exp(-3 * p[1] * T) + p[2],
+    "peak": lambda p: p[0] * jnp.exp(-(((T - p[1] / 2) * 6 * p[2]) ** 2)),
+    "wave": lambda p: p[0] * jnp.sin(9 * p[1] * T + p[2]),
+}
+
+
+def _fit(name):
+    def loss(z, y, loss_unit, units):
+        return loss_unit * bowl(MODELS[name](z * units) - y)
+
+    return loss
+
+
+def _data(name, seed):
+    return np.asarray(MODELS[name](np.ones(3))) + np.random.default_rng(seed).normal(size=len(T)) / 50
+
+
+@pytest.mark.parametrize("name", MODELS)
+@given(seed=st.integers(0, 99), power=st.integers(-40, 40), powers=st.tuples(*[st.integers(-25, 25)] * 3))
+def test_powers_of_two_change_no_verdict(name, seed, power, powers):
+    starts, units = np.exp(np.random.default_rng(seed).normal(size=(8, 3)) / 3), 2.0 ** np.array(powers)
+    plain = sweep(_fit(name), over(starts), args=(_data(name, seed), 1.0, np.ones(3)))
+    scaled = sweep(_fit(name), over(starts / units), args=(_data(name, seed), 2.0**power, units))
+    assert np.array_equal(plain.status, scaled.status) and plain.converged.any()
+    np.testing.assert_allclose((scaled.params * units)[plain.converged], plain.params[plain.converged], 1e-2, 1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("rate", [None, 0.02])
+@settings(max_examples=4)
+@given(seed=st.integers(0, 99))
+def test_converged_means_that_a_polish_in_float64_finds_nothing_better(name, rate, seed):
+    starts, y = np.exp(np.random.default_rng(seed).normal(size=(16, 3))), _data(name, seed)
+    runs = sweep(_fit(name), over(starts), args=(y, 1.0, np.ones(3)), learning_rate=rate)
+    with jax.enable_x64():
+        residuals = jax.jit(lambda p: MODELS[name](p) - y)
+        ends, jacobian = runs.params[runs.converged].astype(float), jax.jit(jax.jacfwd(residuals))
+        assert len(ends) and not any(can_improve(residuals, jacobian, end, np.ones(3)) for end in ends)
+        assert can_improve(residuals, jacobian, np.array([2.0, 1, 1]), np.ones(3))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    "fun, x0, right",
+    [
+        (lambda p: bowl(p[0] + p[1] * T - (1e-7 + 4.7e-7 * T)), [1, 1], [1e-7, 4.7e-7]),
+        (lambda p: bowl(p[1] * jnp.exp(-T * p[0] / 2e-17) - 2500 * np.exp(-3 * T)), [5e-17, 2e3], [6e-17, 2500]),
+        (lambda p: bowl(np.vander(T, 3) @ p - T**2), [0, 0, 0], [1, 0, 0]),
+        (lambda x: jnp.sum(x**4), [1, 2], [0, 0]),
+        (lambda x: 2 * x**2 + 2, 1, 0),
+        (lambda p: (p[0] - 1) ** 2, [3, 2], [1, 2]),
+        (lambda x: abs(x - 3), 0, 3),
+        (lambda p: bowl(p - np.array([3, 0.2])) + jnp.sum(abs(p)), [1, 1], [2.5, 0]),
+    ],
+    ids=["tiny", "1e-17", "zeros", "quartic", "offset", "unused", "kink", "lasso"],
+)  # fmt: skip
+def test_awkward_minima(fun, x0, right, x64):
+    with jax.enable_x64(x64):
+        result = minimize(fun, x0)
+    assert result.converged and "local minimum" in result.message
+    np.testing.assert_allclose(result.params, right, 1e-2, 1e-3 * (0 in np.ravel(right)))
+
+
+@pytest.mark.parametrize(
+    "fun, x0", [(lambda p: (p[0] * p[1] - 1) ** 2, [3, 2]), (lambda x: bowl(jax.nn.relu(1 - x)), [-3, 0])]
+)
+def test_minima_that_are_not_single_points(fun, x0):
+    result = minimize(fun, x0)
+    assert result.converged and result.loss < 1e-6
+
+
+@pytest.mark.parametrize(
+    "fun, x0, word",
+    [
+        (jnp.cos, 0, "a maximum"),
+        (lambda p: p[0] ** 2 - p[1] ** 2, [1, 0], "saddle"),
+        (lambda w: bowl(w[1:] - 1) - w[0] ** 2, np.zeros(80), "saddle"),
+        (lambda x: (jax.nn.relu(x) - 1) ** 2, -1, "dead plateau"),
+        (lambda x: jnp.exp(-x) + 1, 1, "dead plateau"),
+        (lambda w: jnp.mean(jax.nn.softplus(-np.sign(A @ np.arange(5)) * (A @ w))), np.zeros(5), "dead plateau"),
+        (lambda x: (x - 2) ** 3 + 1, 2.5, "still descends"),
+        (lambda p: abs(p[0] - p[1]) + p[0] / 100, [1, 2], "|".join(["still descends", "budget"])),
+    ],
+)
+def test_what_is_no_minimum_is_named(fun, x0, word):
+    result = minimize(fun, x0)
+    assert not result.converged and any(part in result.message for part in word.split("|"))
+
+
+def test_maximize_seeks_a_maximum():
+    runs = sweep(jnp.cos, over([0.5, np.pi]), maximize=True, learning_rate=0.5)
+    assert runs.converged.tolist() == [True, False] and "local maximum" in runs[0].message
+    assert "this is a minimum" in maximize(bowl, 0).message
+
+
+@pytest.mark.parametrize("strategy", [{}, {"platform": "gpu"}], ids=str)
+def test_himmelblau_has_four_minima_in_float32(strategy):
+    with engine(**strategy):
+        runs = sweep(himmelblau, over(np.random.default_rng(0).uniform(-5, 5, (300, 2))), learning_rate=[3e-3, 1e-2])
+    assert runs.converged.all() and len(runs.minima()) == 4
+
+
+def test_rtol_is_the_error_that_is_left(x64):
+    rtols = np.array([1e-2, 1e-5, 1e-10])
+    runs = sweep(lambda x: (x - 7) ** 2, 1, learning_rate=0.01, stop=stop.at_minimum(over(rtols)))
+    errors = np.abs(runs.params / 7 - 1)
+    assert runs.converged.all() and np.all((errors <= rtols) & (errors > rtols / 100))
+
+
+def test_under_jit_and_vmap_equals_the_host():
+    def solve(rate):
+        return minimize(himmelblau, [0, 0], learning_rate=rate, max_steps=3000)
+
+    rates = jnp.array([1e-4, 1e-2, 0.03, 1])
+    traced = jax.jit(jax.vmap(solve))(rates)
+    assert traced.status.tolist() == [solve(rate).status for rate in rates] and traced.converged[1]
+    assert traced.steps[1] == approx(solve(rates[1]).steps, abs=1)
+
+
+@pytest.mark.parametrize("size", [5, 80])
+def test_bounds_equal_scipy(size):
+    matrix, target = (A, B) if size == 5 else (WIDE, np.ones(200))
+    result = minimize(lambda w: bowl(matrix @ w - target), np.ones(size), project=projections.projection_non_negative)
+    assert result.converged
+    np.testing.assert_allclose(result.params, optimize.nnls(matrix, target)[0], atol=1e-3)
+
+
+def test_the_boundarys_own_curvature_counts():
+    runs = sweep(lambda x: x**2 @ np.array([1.0, 2, 5]), over(np.eye(3)), project=lambda x: x / jnp.linalg.norm(x))
+    assert runs.converged.tolist() == [True, False, False]
+
+
+def test_many_parameters_in_mixed_units():
+    units = 10 ** np.random.default_rng(1).uniform(-3, 3, 80)
+    result = minimize(lambda w: bowl(WIDE @ (w * units) - 1), 1 / units)
+    assert result.converged
+    np.testing.assert_allclose(result.params * units, np.linalg.lstsq(WIDE, np.ones(200))[0], atol=1e-4)
+
+
+def test_a_million_parameters():
+    weights = np.geomspace(1, 10, 10**6, dtype=np.float32)
+    result = minimize(lambda w: weights @ (w - 1) ** 2, np.zeros(10**6), learning_rate=0.09)
+    assert result.converged and np.abs(result.params - 1).max() < 2e-4
+
+
+def test_a_gradient_with_no_derivative():
+    def outside(fun, x, shape):
+        return jax.pure_callback(lambda x: np.float32(fun(np.asarray(x))), jax.ShapeDtypeStruct(shape, x.dtype), x)
+
+    options = {"grad": lambda x: outside(lambda x: -np.sin(x), x, (2,))}
+    results = [minimize(lambda x: outside(lambda x: np.cos(x).sum(), x, ()), x0, **options) for x0 in ([1, 2], [0, 2])]
+    assert results[0].converged and results[0].params.tolist() == approx([np.pi] * 2, rel=1e-4)
+    assert "saddle" in results[1].message
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"optimizer": optax.partition({"on": optax.adam(0.1), "off": optax.set_to_zero()}, {"a": "on", "b": "off"})},
+        {"learning_rate": {"a": 0.1, "b": 0.0}},
+        {"learning_rate": {"a": 0.1, "b": lambda step: jnp.where(step < 500, 0, 0.1)}},
+    ],
+)
+def test_frozen_parameters_are_not_judged_but_late_ones_are(how):
+    result = minimize(lambda p: (p["a"] - 1) ** 2 + (p["b"] - 2) ** 2, {"a": 10, "b": 10}, **how)
+    is_late = callable(how.get("learning_rate", {}).get("b"))
+    assert result.converged and (result.params["a"], result.params["b"]) == approx((1, 2 if is_late else 10), rel=1e-2)
+
+
+@pytest.mark.parametrize("noise", ["keys", "minibatches"])
+def test_apply_if_finite_skips_bad_draws(noise):
+    def fun(w, draw):
+        is_bad = jax.random.uniform(draw) < 0.1 if noise == "keys" else jnp.any(draw == 0)
+        return bowl(w - 1) * jnp.where(is_bad, jnp.nan, 1)
+
+    key = jax.random.key(1)
+    args = gdjax.keys(key) if noise == "keys" else gdjax.minibatches(np.arange(20), 2, key)
+    options = {"args": args, "stop": None, "max_steps": 300}
+    assert minimize(fun, 0, optimizer=optax.sgd(0.05), **options).failed
+    result = minimize(fun, 0, optimizer=optax.apply_if_finite(optax.sgd(0.05), 9), **options)
+    assert result.steps == 300 and result.params == approx(1, abs=1e-4)
+
+
+def test_keep_best_keeps_the_verdict_at_the_floor():
+    starts = np.random.default_rng(0).uniform(-2, 2, (40, 2))
+    assert sweep(rosenbrock, over(starts), keep_best=True).converged.all()
+
+
+@pytest.mark.parametrize(
+    "call, present, absent",
+    [
+        ({"optimizer": optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1))}, "weight decay", "float32"),
+        ({"optimizer": optax.adamw(0.01, weight_decay=1)}, "weight decay", "Raise max_steps"),
+        ({"learning_rate": optax.cosine_decay_schedule(0.01, 50)}, "schedule", "Raise max_steps"),
+        ({"optimizer": optax.adam(optax.linear_schedule(0.01, 0, 50))}, "schedule", "Raise max_steps"),
+        ({"learning_rate": 1.001, "max_steps": 150}, "smaller", "Raise max_steps"),
+        ({"learning_rate": 1e-4, "max_steps": 150}, "Raise max_steps", "smaller"),
+        ({"learning_rate": 1e-9, "x0": 1}, "far from the minimum", "tolerance"),
+        ({"fun": lambda x, y: jnp.nanmean((x - y) ** 2), "args": [np.nan, 1]}, "args holds NaN", "logarithm"),
+        ({"fun": lambda x, y: jnp.sqrt(x * y[0]), "args": [2.0, 1]}, "square root", "args"),
+    ],
+)
+def test_advice_fits_the_run(call, present, absent):
+    message = minimize(**{"fun": lambda x: (x - 3) ** 2 + 1000, "x0": 0} | call).message
+    assert present in message and absent not in message
+
+
+def test_a_dead_run_is_not_the_quickest_and_other_data_is_no_rival():
+    def fun(x, floor):
+        return (jax.nn.relu(x) - 1) ** 2 + floor
+
+    runs = sweep(fun, 4, args=over([0.0, 5.0]), learning_rate=[0.1, 2], stop=stop.grad_norm(1e-3))
+    assert runs.converged.all() and runs.steps[0].tolist() == [39, 1]
+    assert runs.best(by="steps").index == (0, 0) and runs[1].best(by="steps").index == (0,)
+    assert "4 CONVERGED (2 at a far worse loss)" in str(runs)
+    labels = [text.get_text() for text in gdjax.plot.sweep(runs[0]).get_legend().get_texts()]
+    assert "far worse loss" in labels
+
+
+@pytest.mark.parametrize("switch", [jax.debug_nans, jax.disable_jit])
+def test_jaxs_debugging_switches_on_a_healthy_run(switch):
+    seen = []
+    with switch(True):
+        result = minimize(lambda x: seen.append(x) or (x - 3) ** 2, 1, record=True, stop=stop.loss_delta(1e-9))
+    assert result.status == Status.CONVERGED and len(seen) == 1 + (switch is jax.disable_jit)
+
+
+def test_debug_nans_points_at_the_operation():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="log"):
+        minimize(lambda x: x - jnp.log(x), 3, learning_rate=10)
