@@ -126,7 +126,7 @@ def test_sharpness_at_the_edges():
 @pytest.mark.parametrize(
     "call, steps",
     [
-        ({"learning_rate": 0.25}, 18),
+        ({"learning_rate": 0.25}, 17),
         ({"learning_rate": [0.25, 0.5], "stop": stop.loss_below(0.1)}, 3),
         ({"learning_rate": 0.1, "optimizer": over({"a": optax.adam, "s": optax.sgd}), "max_steps": 9}, 18),
         (

@@ -138,7 +138,7 @@ def test_no_compilation_under_an_unjitted_vmap(no_compilation):
     first, second = jnp.array([0.1, 0.2]), jnp.array([0.5, 0.25])
     solve(first)
     with no_compilation():
-        assert solve(second).tolist() == [1, 18]
+        assert solve(second).tolist() == [1, 17]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])

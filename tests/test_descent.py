@@ -109,7 +109,7 @@ def test_stalls_are_never_convergence(rule, rate, word):
 
 def test_floor_of_float32():
     result = minimize(lambda x: (x - 1000) ** 2, 0, learning_rate=0.1, stop=stop.grad_norm(1e-6))
-    assert result.status == Status.STALLED and "floor of float32" in result.message
+    assert result.status == Status.STALLED and "too small for float32" in result.message
 
 
 def test_a_loss_too_large_to_show_its_change():

@@ -107,7 +107,7 @@ def test_running_out_of_memory_retries_narrower(monkeypatch):
     monkeypatch.setattr(Group, "advance", fussy)
     with engine("gpu", width=8):
         limit = 4
-        assert sweep(bowl, over(np.ones(13)), learning_rate=0.25).steps.tolist() == [18] * 13
+        assert sweep(bowl, over(np.ones(13)), learning_rate=0.25).steps.tolist() == [17] * 13
         assert (widths[0], widths[-1]) == (8, 4)
         limit = 0
         with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):

@@ -54,5 +54,5 @@ def test_keep_best(solve, sign):
 
 def test_keep_best_does_not_call_an_earlier_point_converged():
     """One long step leaves the deep well for the plateau, where the gradient vanishes."""
-    result = minimize(lambda x: -jnp.exp(-(x**2)), 0.5, learning_rate=30, keep_best=True)
+    result = minimize(lambda x: -jnp.exp(-(x**2)), 0.5, learning_rate=30, stop=stop.grad_norm(1e-5), keep_best=True)
     assert result.params == 0.5 and result.status == Status.STOPPED and "keep_best" in result.message

@@ -31,7 +31,7 @@ def _mesh(ax):
 def test_curves_stay_readable_beside_a_diverged_run(ax):
     runs = sweep(bowl, 1, learning_rate=[0.25, 9], record=True)
     assert plot.curves(runs, ax=ax) is ax
-    assert ax.lines[0].get_ydata().tolist() == [0.25**step for step in range(19)] and ax.lines[1].get_linestyle() == ":"
+    assert ax.lines[0].get_ydata().tolist() == [0.25**step for step in range(18)] and ax.lines[1].get_linestyle() == ":"
     assert ax.get_yscale() == "log" and ax.get_ylim()[1] < 1e3
 
 
@@ -56,7 +56,7 @@ def test_sweep_has_a_line_for_each_optimizer_and_a_band_across_starts(ax, standa
 
 def test_sweep_of_steps_leaves_out_what_did_not_converge(ax):
     plot.sweep(sweep(bowl, 1, learning_rate=[0.25, 0.5, 9]), "steps", ax=ax)
-    np.testing.assert_equal(ax.lines[0].get_ydata(), [18, 1, np.nan])
+    np.testing.assert_equal(ax.lines[0].get_ydata(), [17, 1, np.nan])
     assert (
         ax.get_xlim()[1] > 9 and "diverged" in _legend(ax) and ax.collections[-1].get_offsets().tolist() == [[0.5, 1]]
     )
@@ -65,7 +65,7 @@ def test_sweep_of_steps_leaves_out_what_did_not_converge(ax):
 def test_heat_map(ax):
     runs = sweep(lambda x, c: c * x**2, 1, args=over([2.0, 1], "c"), learning_rate=[0.25, 0.5, 9])
     plot.sweep(runs, "steps", ax=ax)
-    assert _mesh(ax).tolist() == [[18, 1, None], [1, None, None]] and ax.get_ylabel() == "c"
+    assert _mesh(ax).tolist() == [[17, 1, None], [1, None, None]] and ax.get_ylabel() == "c"
 
 
 def test_path_in_two_dimensions(ax):

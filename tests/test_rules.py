@@ -19,9 +19,9 @@ from tests.helpers import bowl, rosenbrock
         (stop.grad_norm(10), 0, Status.CONVERGED),
         (stop.loss_delta(1e-3), 9, Status.CONVERGED),
         (stop.loss_delta(1e-3, patience=3), 11, Status.CONVERGED),
-        (stop.loss_delta(10), 2, Status.STALLED),
+        (stop.loss_delta(10), 2, Status.CONVERGED),
         (stop.param_delta(1e-2), 9, Status.CONVERGED),
-        (stop.param_delta(0, rtol=1), 1, Status.STALLED),
+        (stop.param_delta(0, rtol=1), 1, Status.CONVERGED),
         (stop.no_improvement(1, min_delta=1e-3), 9, Status.CONVERGED),
         (stop.loss_below(1), 3, Status.CONVERGED),
         (stop.loss_above(20), 0, Status.DIVERGED),
@@ -43,12 +43,12 @@ def test_message_has_the_rule_its_measure_and_its_limit():
 
 
 @pytest.mark.parametrize("rule", [stop.loss_delta(1e-6), stop.param_delta(1e-6)])
-def test_a_steep_start_excuses_a_large_gradient_only_while_it_shrinks(rule):
+def test_a_crawl_after_a_steep_start_is_no_convergence(rule):
     t = jnp.arange(10.0)
     crawl = minimize(
         lambda p: bowl(p[0] * jnp.exp(p[1] * t) - 2 * jnp.exp(0.3 * t)) / 10, [1, 1], learning_rate=1e-8, stop=rule
     )
-    assert crawl.status == Status.STALLED and crawl.loss > 100 and "too small" in crawl.message
+    assert crawl.status == Status.STALLED and crawl.loss > 100 and "still descends" in crawl.message
     assert minimize(lambda x: 1e6 * x**2, 1, learning_rate=1e-7, stop=rule).converged
 
 

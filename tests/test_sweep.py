@@ -105,7 +105,7 @@ def test_under_jit_equals_the_host(standard_promotion):
     jitted, plain = jax.jit(solve)(rates), solve(rates)
     assert np.array_equal(jitted.steps, plain.steps) and np.array_equal(jitted.status, plain.status)
     np.testing.assert_allclose(jitted.history.loss, plain.history.loss, rtol=1e-2, atol=1e-5)
-    assert jitted[0, 1, "sgd"].history.step[17:20].tolist() == [17, 18, -1]
+    assert jitted[0, 1, "sgd"].history.step[16:19].tolist() == [16, 17, -1]
 
 
 @pytest.mark.parametrize("sign", [1, -1])

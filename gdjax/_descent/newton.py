@@ -14,6 +14,7 @@ from jax import Array, lax
 from gdjax._tracing.norms import all_finite, norm
 
 Product = Callable[[Array], Array]
+Solve = tuple[Array, Array, Array]  # The solution, whether the curvature stayed positive, and whether it converged.
 
 MOST_DENSE = 64
 _MOST_UNROLLED = 4
@@ -103,8 +104,7 @@ def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_pr
     diagonal, root = jnp.square(root), jnp.where(root == 0, 1, root)
     reach = norm(sizes.max(axis=0) * root) / 10
 
-    def solve(rhs: Array, longest: Array, most: Array) -> tuple[Array, Array, Array]:
-        """The solution, whether the curvature stayed positive, and whether the residual became small."""
+    def solve(rhs: Array, longest: Array, most: Array) -> Solve:
         size = norm(rhs)
         size = jnp.where(size > 0, size, 1)
 
@@ -125,7 +125,7 @@ def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_pr
 
     # A saddle's gradient may have no part along its way down, so the second solve starts from noise.
     # If that shows the Hessian to be singular, the third finds the step's part along the singular directions.
-    def in_turn(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
+    def in_turn(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Solve]:
         is_wanted, step = carry
         rhs = lax.select_n(index, grad / root, jnp.where(diagonal == 0, 0, noise(_SAMPLES)), shift * step)
         x, is_convex, is_solved = solve(
@@ -134,7 +134,8 @@ def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_pr
         is_wanted = is_convex & jnp.where(index == 0, is_solved, norm(x) * shift > 0.2)
         return (is_wanted, jnp.where(index == 0, x, step)), (x, is_convex, is_solved)
 
-    _, (solutions, is_convex, is_solved) = lax.scan(in_turn, (jnp.array(True), jnp.zeros_like(grad)), jnp.arange(3))
+    solves: Solve = lax.scan(in_turn, (jnp.array(True), jnp.zeros_like(grad)), jnp.arange(3))[1]
+    solutions, is_convex, is_solved = solves
     return Newton(
         step=solutions[0] / root,
         diagonal=diagonal,

@@ -15,7 +15,7 @@ def check_projection(projection: Program[Leaves], x0: Leaves) -> None:
     """A projection leaves the points that it returns where they are. Verdicts rest on that."""
     if not is_traced((projection, x0)):
         with jax.core.eval_context():
-            drift = _drift(projection.code)(projection, x0)
+            drift = float(_drift(projection.code)(projection, x0))
         if drift > 1e-3 + 4 * Tolerances.of(x0).eps:
             raise ValueError(
                 "project is no projection: it moves the points that it returns. It must return the nearest allowed "

@@ -103,9 +103,9 @@ def _grid_advice(runs: "Sweep", axis: str) -> list[str]:
     costs = analysis.scores(runs)
     winner = np.unravel_index(costs.argmin(), runs.shape)
     label = "best"
-    if runs.converged[winner]:
-        gained = abs(float(runs.evidence["start_loss"][winner]) - float(runs.loss[winner]))
-        is_tied = runs.converged & (costs <= costs.min() + 1e-4 * gained)
+    gained = abs(float(runs.evidence["start_loss"][winner]) - float(runs.loss[winner]))
+    is_tied = runs.converged & (costs <= costs.min() + 1e-4 * gained)
+    if is_tied.any():
         quickest = np.unravel_index(np.where(is_tied, runs.steps, np.inf).argmin(), runs.shape)
         winner, label = quickest, "best" if quickest == winner else "quickest"
     dimension = list(runs.axes).index(axis)
