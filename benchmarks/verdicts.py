@@ -31,7 +31,8 @@ def can_improve(residuals, jacobian, end: np.ndarray, size: np.ndarray) -> bool:
     if not (np.isfinite(loss) and np.isfinite(jacobian(end)).all()):
         return True
     functions = [lambda b, fun=fun: np.asarray(fun(b)) for fun in (residuals, jacobian)]
-    polished = optimize.least_squares(functions[0], end, functions[1], x_scale="jac", gtol=None, max_nfev=500)
+    with np.errstate(all="ignore"):
+        polished = optimize.least_squares(functions[0], end, functions[1], x_scale="jac", gtol=None, max_nfev=500)
     moved = np.abs(polished.x - end) / np.maximum(np.abs(end), size)
     return 2 * polished.cost < 0.99 * loss and moved.max() > 0.01
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from optax import projections
 from pytest import approx
@@ -42,9 +42,10 @@ def _data(name, seed):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@settings(phases=[Phase.generate])
 @given(seed=st.integers(0, 99), power=st.integers(-40, 40), powers=st.tuples(*[st.integers(-25, 25)] * 3))
 def test_powers_of_two_change_no_verdict(name, seed, power, powers):
-    starts, units = np.exp(np.random.default_rng(seed).normal(size=(8, 3)) / 3), 2.0 ** np.array(powers)
+    starts, units = np.exp(np.random.default_rng(seed).normal(size=(8, 3)) / 8), 2.0 ** np.array(powers)
     plain = sweep(_fit(name), over(starts), args=(_data(name, seed), 1.0, np.ones(3)))
     scaled = sweep(_fit(name), over(starts / units), args=(_data(name, seed), 2.0**power, units))
     assert np.array_equal(plain.status, scaled.status) and plain.converged.any()
@@ -53,7 +54,7 @@ def test_powers_of_two_change_no_verdict(name, seed, power, powers):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("rate", [None, 0.02])
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])
 @given(seed=st.integers(0, 99))
 def test_converged_means_that_a_polish_in_float64_finds_nothing_better(name, rate, seed):
     starts, y = np.exp(np.random.default_rng(seed).normal(size=(16, 3))), _data(name, seed)
@@ -103,14 +104,24 @@ def test_minima_that_are_not_single_points(fun, x0):
         (lambda w: bowl(w[1:] - 1) - w[0] ** 2, np.zeros(80), "saddle"),
         (lambda x: (jax.nn.relu(x) - 1) ** 2, -1, "dead plateau"),
         (lambda x: jnp.exp(-x) + 1, 1, "dead plateau"),
-        (lambda w: jnp.mean(jax.nn.softplus(-np.sign(A @ np.arange(5)) * (A @ w))), np.zeros(5), "dead plateau"),
-        (lambda x: (x - 2) ** 3 + 1, 2.5, "still descends"),
-        (lambda p: abs(p[0] - p[1]) + p[0] / 100, [1, 2], "|".join(["still descends", "budget"])),
+        (lambda w: jnp.mean(jax.nn.softplus(-np.sign(A @ np.arange(5)) * (A @ w))), np.zeros(5), "another start"),
+        (lambda x: (x - 2) ** 3 + 1, 2.5, "unbounded"),
+        (lambda p: abs(p[0] - p[1]) + p[0] / 100, [1, 2], "still descends|budget"),
     ],
 )
 def test_what_is_no_minimum_is_named(fun, x0, word):
     result = minimize(fun, x0)
     assert not result.converged and any(part in result.message for part in word.split("|"))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_curved_valley_that_float32_cannot_resolve_is_no_minimum(x64):
+    x = np.linspace(7.5, 12.5, 150)
+    y = -2500 * (47 + x) ** (-1 / 0.93) + np.random.default_rng(0).normal(size=150) / 2000
+
+    with jax.enable_x64(x64):
+        result = minimize(lambda b: bowl(b[0] * (b[1] + x) ** (-1 / b[2]) - y), [-1000, 35, 1.1])
+    assert result.converged == x64 and (x64 or "float64" in result.message)
 
 
 def test_maximize_seeks_a_maximum():

@@ -89,7 +89,10 @@ def _disagrees(options: Options, job: Job, lane: int, is_random: bool) -> bool:
         both = zip(*(eager.evaluate(options, job, lane, params, args) for params in points), strict=True)
         return [np.array([np.hstack(list(map(np.ravel, jax.tree.leaves(x)))) for x in xs], complex) for xs in both]
 
-    narrow = results(eager.as_traced(job, given))
+    try:
+        narrow = results(eager.as_traced(job, given))
+    except TypeError:  # JAX refuses a negative power of an integer once it sees the value. Traced, it gives zero.
+        return True
     # x64 would change random draws. Without it, only what NumPy and Python compute themselves is wide.
     with (
         jax.enable_x64(jax.enable_x64.value or not is_random),

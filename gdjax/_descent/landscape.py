@@ -38,7 +38,9 @@ class Landscape:
             self.loss, self.grad = point.loss, self._in_units(point.grad)
         else:
             self._step_outside(point)
-            self.loss, self.grad = self.evaluate(self.centre)
+            self.loss, grad = self.evaluate(self.centre)
+            # Of a gradient that points straight out of a curved set, the projection leaves only rounding.
+            self.grad = jnp.where(jnp.abs(grad) <= 4 * limits.eps * jnp.abs(self._in_units(point.grad)), 0, grad)
 
     def evaluate(self, w: Array) -> tuple[Array, Array]:
         """The loss and its gradient."""

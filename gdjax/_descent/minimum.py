@@ -66,10 +66,10 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     is_unresolved = ~model.is_solved & ~model.is_cut_short
     is_dead = no = jnp.bool_(False)
     if thorough:
-        is_dead, is_lower = _probe_flat_directions(around, model, is_flat, past)
+        is_dead, is_lower, is_tilted = _probe_flat_directions(around, model, is_flat, past)
         # Along a direction without curvature, the Newton step understates the way that is left.
         is_slope |= is_lower | (is_singular & (gain > 1e-3 * loss + resolution) & ~is_zero.any())
-        is_unresolved |= model.is_graded & (loss > 16 * resolution)
+        is_unresolved |= (model.is_graded | is_tilted) & (loss > 16 * resolution)
     shape = jnp.where(is_unresolved, Shape.UNRESOLVED.value, jnp.where(is_slope, Shape.SLOPE.value, Shape.BOWL.value))
     shape = jnp.where(is_dead, Shape.PLATEAU.value, shape)
     turning_point = jnp.where(model.is_concave, Shape.MAXIMUM.value, Shape.SADDLE.value)
@@ -103,8 +103,8 @@ def _leaders(step: Array, diagonal: Array, grad: Array, size: Array, noise: Arra
     return is_leading, _OVERSHOOT * jnp.max(jnp.where(is_leading, 2 * noise / length, 0), initial=1)
 
 
-def _probe_flat_directions(around: Landscape, model: Newton, is_flat: Array, past: Past) -> tuple[Array, Array]:
-    """Whether the flat entries are stranded on a plateau, and whether the loss is lower along a singular valley."""
+def _probe_flat_directions(around: Landscape, model: Newton, is_flat: Array, past: Past) -> tuple[Array, ...]:
+    """Whether flat entries are stranded, whether the loss is lower along a singular valley, and whether that tilts."""
     w, loss, (eps, _, loose) = around.centre, around.loss, around.limits
     root = jnp.sqrt(model.diagonal)
     size = jnp.maximum(norm(root * w), jnp.sqrt(jnp.abs(loss)).astype(w.dtype))
@@ -128,7 +128,9 @@ def _probe_flat_directions(around: Landscape, model: Newton, is_flat: Array, pas
     margin = 64 * eps * jnp.abs(loss) + (
         blur * jnp.sqrt(jnp.abs(loss)).astype(w.dtype) + jnp.square(16 * eps * size)
     ).astype(loss.dtype)
-    return ~(is_unused | is_cup | is_floor), jnp.any(along < loss - margin)
+    # Straight probes leave a valley that curves, but its floor then has a slope that rounding does not explain.
+    tilt, explained = jnp.abs(around.grad @ valley), jnp.abs(around.grad @ model.across) + margin[0].astype(w.dtype)
+    return ~(is_unused | is_cup | is_floor), jnp.any(along < loss - margin), model.has_null & (tilt > 4 * explained)
 
 
 def _is_kink(around: Landscape, box: Array, smooth: Array, is_wanted: Array) -> Array:

@@ -29,6 +29,7 @@ class Newton(NamedTuple):
     is_singular: Array
     valley: Array  # A direction in which the Hessian is singular, if there is one.
     across: Array  # The step without its part along such directions, which is rounding if they are exactly flat.
+    has_null: Array  # Whether an eigenvalue is known to be zero but for rounding.
     is_graded: Array  # Whether the eigenvalues fade into rounding, so that the smallest need not be exactly zero.
     is_bent: Array  # Whether there is a direction of negative curvature.
     is_concave: Array
@@ -74,6 +75,7 @@ def dense(hessian: Array, grad: Array, sizes: Array, shift: float) -> Newton:
         is_singular=jnp.sum(null * identity) > 0.05,
         valley=square @ (square @ generic) / root,
         across=jnp.where(has_null, rest @ (step * root) / root, step),
+        has_null=has_null,
         is_graded=has_null & (jnp.sum(jnp.square(null - square)) > 0.012),
         is_bent=(lowest <= 0) | jnp.any((own == 0) & (rows > 0)),
         is_concave=highest < 0,
@@ -144,6 +146,7 @@ def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_pr
         is_singular=norm(solutions[1]) * shift > 0.2,
         valley=solutions[1] / root,
         across=(solutions[0] - solutions[2]) / root,
+        has_null=jnp.bool_(False),
         is_graded=jnp.bool_(False),
         is_bent=~is_convex.all() & jnp.isfinite(diagonal).all(),
         is_concave=jnp.bool_(False),

@@ -31,7 +31,8 @@ def on_budget(result: "Result") -> str:
         return "Raise max_steps and pass resume=result."
     if evidence.get("is_spent"):
         return _SPENT
-    if evidence.get("decays") and evidence.get("shape"):  # A run gets a review once it has settled.
+    has_settled = evidence.get("shape") or _rise(result, "previous_loss") == 0  # Only such a run gets a review.
+    if evidence.get("decays") and has_settled:
         return _DECAY
     if _rise(result, "start_loss") > 0:
         return "The loss ended worse than it began: try a smaller learning rate."
