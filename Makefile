@@ -9,7 +9,7 @@ demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(TESTS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ def main() -> None:
         ratios = [quicker_loop(row) / row["gdjax"] for row in (warm, first)]
         ratios += [warm[who] / warm["gdjax"] if who in warm else None for who in RIVALS]
         cells = " | ".join("" if ratio is None else f"{ratio:.3g}x" for ratio in ratios)
-        print(f"| {name} | {warm['gdjax'] * 1e3:.3g} ms | {cells} |", flush=True)
+        print(f"| {name} | {warm['gdjax'] * 1e3:,.0f} ms | {cells} |", flush=True)
         times[name] = warm
     if options.chart:
         chart(times, options.chart)
