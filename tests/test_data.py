@@ -1,5 +1,7 @@
 """Minibatches and keys."""
 
+import sys
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from pytest import approx
 import gdjax
 from gdjax import Status, minimize, over, stop, sweep
 from gdjax._engine.group import Group
-from tests.helpers import batch_mean, engine
+from tests.helpers import batch_mean, engine, run_python
 
 KEY = jax.random.key(0)
 
@@ -201,3 +203,17 @@ def test_with_projection_and_keep_best():
 def test_wrong_streams_are_refused(make, word):
     with pytest.raises((TypeError, ValueError), match=word):
         make()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak memory from /proc.")
+def test_a_pass_over_many_pieces_takes_the_memory_of_one():
+    """One call on all the rows would take 2 GB."""
+    code = """
+import gdjax, jax, numpy as np
+rows = np.random.default_rng(0).normal(size=(12_000, 100)).astype("float32")
+def loss(w, batch):
+    return (jax.nn.softmax(w * batch[:, None] * batch[..., None]) @ batch[..., None]).mean()
+gdjax.sweep(loss, 1, args=gdjax.minibatches(rows, 10, jax.random.key(0)), learning_rate=[0.1, 1], max_steps=3)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+    assert int(run_python("-c", code)) < 900_000
