@@ -27,7 +27,7 @@ _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 _WIDE_VECTORS: _Options = {"xla_cpu_prefer_vector_width": 512}
 # One kernel cannot call XLA's library fusions, and they are slow along lanes.
 _NO_LIBRARY: _Options = {_LIBRARY: ""}
-# Under JAX 0.12, the library's reductions take more memory with each piece of a pass over the data.
+# Under JAX 0.12, the library's reductions take more memory with each round of a loop.
 _ONLY_PRODUCTS: _Options = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"}
 _LEVEL = "xla_backend_optimization_level"
 
@@ -118,8 +118,7 @@ def _compile(lowered: jax.stages.Lowered, options: _Options) -> jax.stages.Compi
 def _options(stage: Stage, plan: Strategy, device: jax.Device) -> _Options:
     if device.platform != "cpu":
         return {}
-    library = {} if stage == "advance" else _ONLY_PRODUCTS
-    options = _WIDE_VECTORS | (library if plan.library and not plan.one_kernel else _NO_LIBRARY)
+    options = _WIDE_VECTORS | (_ONLY_PRODUCTS if plan.library and not plan.one_kernel else _NO_LIBRARY)
     if plan.brief_ends and (stage in ("begin", "finish") or (stage != "advance" and plan.capacity == 1)):
         return options | {_LEVEL: 0}
     # For these, a higher level only compiles longer.

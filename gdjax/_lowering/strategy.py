@@ -50,7 +50,7 @@ class Strategy:
 
 def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes: int, epoch: int = 1) -> Strategy:
     """`free_bytes` is what one worker may use, and `epoch` is the steps that a pass over the whole data is worth."""
-    share = _power_of_two(2 * math.ceil(lanes / workers) - 1)
+    share = math.ceil(lanes / workers)
     strategy = _for_cpu(profile, lanes, share, epoch > 1) if platform == "cpu" else _for_gpu(profile, share, free_bytes)
     most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
     rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 2), most_rows)
@@ -68,11 +68,12 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
     has_own_matrices = profile.lane_product > jaxprs.SMALL_PRODUCT
     if profile.is_simple and has_own_matrices and profile.footprint >= profile.equations * _OPERATION_BYTES // 16:
         # One lane fills the vectors by itself, and the rewrite keeps the data's transposes out of the loop.
-        return Strategy(1, min(share, 16) if profile.footprint <= _CACHE_BYTES else 1, elementwise=True, library=True)
-    width = min(share, _power_of_two(_CACHE_BYTES // profile.footprint), 1024)
+        tiles = _even(share, 16 if profile.footprint <= _CACHE_BYTES else 1)
+        return Strategy(1, tiles, elementwise=True, library=True)
+    width = _power_of_two(min(2 * share - 1, _CACHE_BYTES // profile.footprint, 1024))
     if has_own_matrices or has_minibatches or width < 16:
         # Take enough lanes for each operation to repay its launch. Convolutions are slower when they are batched.
-        width = min(share, _power_of_two(_OPERATION_BYTES * profile.equations // profile.footprint), 256)
+        width = _even(share, _power_of_two(min(_OPERATION_BYTES * profile.equations // profile.footprint, 256)))
         is_narrow = 0 < profile.widest_layer <= _NARROW_LAYER
         return Strategy(1 if profile.has_convolution else width, rows_last=is_narrow, library=True)
     if profile.is_simple and width >= 32:  # Shorter rows of lanes do not pay.
@@ -81,10 +82,15 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
 
 
 def _for_gpu(profile: Profile, share: int, free_bytes: int) -> Strategy:
-    width = _power_of_two(min(share, free_bytes // (4 * profile.footprint), _GPU_WORK // profile.work))
+    width = _power_of_two(min(2 * share - 1, free_bytes // (4 * profile.footprint), _GPU_WORK // profile.work))
     # A GPU copies each loop condition to the host and waits, so light steps go in blocks.
     is_light = width * profile.work < _GPU_WORK // 8 and not profile.has_loop
     return Strategy(width, block=32 if is_light else 1, shrinks=True)
+
+
+def _even(lanes: int, most: int) -> int:
+    """The width up to `most` that divides `lanes` with the least padding, which costs as much as real lanes do."""
+    return math.ceil(lanes / math.ceil(lanes / most))
 
 
 def _power_of_two(limit: int) -> int:
