@@ -1,7 +1,5 @@
 """16 rates x 4 seeds x {sgd, adam} for an MLP on minibatches. Stop it at any time, and run it again to carry on."""
 
-from pathlib import Path
-
 import jax
 import numpy as np
 import optax
@@ -24,7 +22,7 @@ def loss(p, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
 
-seeds, checkpoint = jax.random.split(jax.random.key(0), 4), Path("digits.npz")
+seeds = jax.random.split(jax.random.key(0), 4)
 runs = gdjax.sweep(
     loss,
     over(jax.vmap(init)(seeds), "seed"),
@@ -33,9 +31,8 @@ runs = gdjax.sweep(
     optimizer=over({"sgd": optax.sgd, "adam": optax.adam}),
     max_steps=660,
     record=gdjax.Record(every=22, metrics=lambda p: {"validation": loss(p, held_out)}),
-    callback=lambda so_far: so_far.save(checkpoint),
-    resume=gdjax.load(checkpoint) if checkpoint.exists() else None,
+    monitor="validation",
+    checkpoint="digits.npz",
 )
 print(runs)
-print("By validation loss:", runs.best(by=lambda run: run.history.metrics["validation"][-1]))
 gdjax.plot.sweep(runs).figure.savefig("digits.png", dpi=130)

@@ -7,7 +7,7 @@ from gdjax._descent.history import History, Record
 from gdjax._descent.status import Status
 from gdjax._engine.prune import Halving
 from gdjax._inputs.axes import over
-from gdjax._inputs.data import keys, minibatches
+from gdjax._inputs.data import keys, minibatches, stream
 from gdjax._results.result import Interrupted, Result
 from gdjax._results.runs import Sweep
 from gdjax._results.version import __version__ as __version__
@@ -31,5 +31,6 @@ __all__ = [
     "sharpness",
     "steps",
     "stop",
+    "stream",
     "sweep",
 ]

@@ -69,7 +69,7 @@ def against_optax(fun: Callable[..., object], x0: object, **options: object) -> 
     not look for stalls. The Python loop gets 2 seconds. A run that failed or ended worse than it began
     counts in no difference.
     """
-    for name in ("prune", "time_limit", "callback", "resume", "keep_best"):
+    for name in ("prune", "time_limit", "callback", "resume", "keep_best", "checkpoint", "monitor"):
         if options.get(name):
             raise TypeError(f"against_optax takes no {name}: the loops would not take the same steps.")
     arguments = inspect.signature(entry.sweep).bind(fun, x0, **options)
@@ -161,7 +161,7 @@ class _Loops:
             point, opt_state, _updates = moving
             updates, opt_state = problem.optimizer.update(objective, point, opt_state)
             params = objective.project(jax.tree.leaves(optax.apply_updates(point.params, updates)))
-            return objective.evaluate(params, point.step + 1), opt_state, updates
+            return objective.evaluate(params, point.next_state, point.step + 1), opt_state, updates
 
         moving, steps = (carry.point, carry.opt_state, carry.point.grad), self.max_steps - carry.point.step
         if objective.epoch == 1:
@@ -172,7 +172,7 @@ class _Loops:
         return _Carry(point, opt_state, stop_state, self._goes_on(problem, point, cause))
 
     def _start(self, problem: Problem, x0: Leaves) -> _Carry:
-        point = problem.objective.evaluate(problem.objective.project(x0), jnp.int32(0))
+        point = problem.objective.evaluate(*problem.objective.first_place(x0))
         stop_state, cause = problem.start_rule(_judged(problem, point))
         opt_state = problem.optimizer.init(problem.objective, point.params)
         return _Carry(point, opt_state, stop_state, self._goes_on(problem, point, cause))
@@ -184,7 +184,7 @@ class _Loops:
 def _judged(problem: Problem, point: Evaluation) -> Evaluation:
     """The loops pass over the whole data only where gdjax must too."""
     if problem.has_minibatches and epochs.judges_every_epoch(problem):
-        return problem.objective.evaluate_whole(point.params, point.step)
+        return problem.objective.evaluate_whole(*point.place)
     return point
 
 

@@ -56,7 +56,10 @@ def param_delta(tol: Numeric | Over, *, rtol: Numeric | Over = 0, patience: int 
 
 
 def no_improvement(patience: int | Over, *, min_delta: Numeric | Over = 0) -> Rule:
-    """Fires when the best loss has not improved by more than `min_delta` for `patience` steps."""
+    """Fires when the best loss has not improved by more than `min_delta` for `patience` steps.
+
+    With `monitor` it watches that metric, and `patience` counts its evaluations.
+    """
     return criteria.NoImprovement(checks.real("min_delta", min_delta), checks.real("rtol", 0), _patience(patience))
 
 
@@ -71,7 +74,7 @@ def loss_above(limit: Numeric | Over) -> Rule:
 
 
 def when(predicate: Callable[[Point], jax.Array]) -> Rule:
-    """Stopped when `predicate(point)` holds. The point has `step`, `params`, `loss`, `grad` and `aux`."""
+    """Stopped when `predicate(point)` holds. The point has `step`, `params`, `loss`, `grad`, `aux` and `state`."""
     checks.function("predicate", predicate, "predicate(point)")
     return criteria.When(predicate)
 

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gdjax._api import solve
+from gdjax._api import listeners
 from gdjax._engine.chunks import ChunkSizer
 from gdjax._lowering import strategy
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 X = np.c_[np.ones(20), np.arange(1.0, 21)]
 Y = np.array([3.0, 4, 5, 5, 2, 4, 7, 8, 11, 8, 12, 11, 13, 13, 16, 17, 18, 17, 19, 21])
 
@@ -71,7 +72,7 @@ def engine(platform="cpu", chunk=None, **overrides):
     with (
         mock.patch.object(strategy, "choose", forced),
         mock.patch.object(ChunkSizer, "length", length),
-        mock.patch.object(solve, "_CHEAP_SECONDS", np.inf),  # No callback is skipped on a slow machine.
+        mock.patch.object(listeners, "_CHEAP_SECONDS", np.inf),  # No callback is skipped on a slow machine.
         mock.patch("gdjax._engine.group._BYTE_SECONDS", 0),  # Lanes are moved wherever that frees a tile.
     ):
         yield

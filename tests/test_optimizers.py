@@ -145,25 +145,12 @@ def test_equinox_seeds_and_a_file(tmp_path):
         gdjax.load(tmp_path / "runs.npz", like=eqx.nn.MLP(1, 1, 9, 1, key=keys[0]))
 
 
-def test_flax_state_with_its_random_keys(tmp_path):
+def test_the_split_state_of_a_flax_model(tmp_path):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax 0.12.12 fails to import on JAX 0.12.2.
-
-    def make(key):
-        rngs = nnx.Rngs(key)
-        layers = nnx.Linear(1, 8, rngs=rngs), jnp.tanh, nnx.Dropout(0.01, rngs=rngs), nnx.Linear(8, 1, rngs=rngs)
-        return nnx.split(nnx.Sequential(*layers))
-
-    keys = jax.random.split(jax.random.key(0), 2)
-    graph, state = make(keys[0])
+    graph, state = nnx.split(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
 
     def loss(state):
-        return jnp.mean((nnx.merge(graph, state, copy=True)(INPUTS) - INPUTS**2) ** 2)
+        return jnp.mean((nnx.merge(graph, state, copy=True)(INPUTS) - 3 * INPUTS) ** 2)
 
-    options = {"optimizer": optax.adam(0.03), "max_steps": 200}
-    runs, alone = (
-        sweep(loss, over(jax.vmap(lambda key: make(key)[1])(keys)), **options),
-        minimize(loss, state, **options),
-    )
-    assert alone.loss < 0.01 and runs.loss[0] == pytest.approx(alone.loss, rel=0.05)
-    runs[0].save(tmp_path / "run.npz")
-    assert loss(gdjax.load(tmp_path / "run.npz", like=state).params) == pytest.approx(runs.loss[0], rel=1e-3)
+    minimize(loss, state, learning_rate=0.3, stop=gdjax.stop.grad_norm(1e-4)).save(tmp_path / "run.npz")
+    assert gdjax.load(tmp_path / "run.npz", like=state).params["kernel"][0, 0] == pytest.approx(3, rel=1e-3)

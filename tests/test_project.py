@@ -1,7 +1,6 @@
-"""The examples, the code in the manual, the benchmarks' answers, and the direction of imports."""
+"""The manual's links, the docstrings, the benchmarks' answers, and the direction of imports."""
 
 import ast
-import doctest
 import graphlib
 import inspect
 import re
@@ -12,43 +11,9 @@ import pytest
 import gdjax
 from benchmarks import __main__ as suite
 from benchmarks import networks, workloads
-from tests.helpers import ROOT, run_python
+from tests.helpers import PAGES, ROOT
 
-EXPECTED = {
-    "ascent": ["mean 5.000, standard deviation 2.000"],
-    "bounded_fit": ["CONVERGED", "level: 0,"],
-    "demo": ["2/L:                     0.013863", "begins at:            0.01387", "optax, jit and vmap"],
-    "digits": ["128 runs", "By validation loss"],
-    "fractal": ["DIVERGED"],
-    "himmelblau": ["( 3.000,  2.000)", "(-2.805,  3.131)", "(-3.779, -3.283)", "( 3.584, -1.848)"],
-    "line_fit": ["CONVERGED after 4,035 steps", "[0.515833, 0.969922]"],
-    "optimizers": ["optimizer=momentum"],
-    "parabola": ["CONVERGED after 204 steps"],
-    "ridge": ["CONVERGED: penalty 0."],
-    "rosenbrock": ["CONVERGED after 26,033 steps"],
-    "three_rates": ["learning_rate=0.15"],
-}
 LAYERS = ["_api", "_engine", "_lowering", "_results", "_descent", "_inputs", "_tracing"]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CODE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_example(path, tmp_path):
-    output = run_python(path, cwd=tmp_path)
-    assert [text for text in EXPECTED[path.stem] if text not in output] == [], output
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name)
-def test_code_in_the_manual(page, tmp_path):
-    """A page's blocks run as one script. Shown output must match but for its digits, which rounding may change."""
-    blocks = CODE.findall(page.read_text())
-    outputs = run_python("-c", "print('<end>')\n".join(code for code, _ in blocks), cwd=tmp_path).split("<end>\n")
-    for (_, shown), output in zip(blocks, outputs, strict=True):
-        pattern = re.sub(r"\d[\d.,e+-]*", "...", shown) or "..."
-        assert doctest.OutputChecker().check_output(pattern, output, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE), (
-            output
-        )
 
 
 def test_links_lead_somewhere_and_the_reference_is_whole():
@@ -97,7 +62,9 @@ def test_imports_run_down_the_layers():
     assert {name.split(".")[1] for name in graph if "." in name} == {*LAYERS, "benchmark", "plot", "steps", "stop"}
 
 
-@pytest.mark.parametrize("name", ["minimize", "sweep", "load", "over", "minibatches", "sharpness", "Record", "Halving"])
+@pytest.mark.parametrize(
+    "name", ["minimize", "sweep", "load", "over", "minibatches", "stream", "sharpness", "Record", "Halving"]
+)
 def test_help_explains_every_argument(name):
     entry = getattr(gdjax, name)
     assert re.findall(r"^ {4}(\w+): ", inspect.getdoc(entry), re.M) == list(inspect.signature(entry).parameters)

@@ -24,6 +24,7 @@ def fields_of_job(job: Job) -> dict[str, object]:
     fields = {
         "rules": tuple(rule.name for rule, _ in rules.parts(problem.rule)),
         "maximized": problem.objective.sign < 0,
+        "monitor": job.monitor,
     }
     if not grid.is_sweep:
         return fields | {"setting": {}, "index": ()}
@@ -62,9 +63,12 @@ def fields_of_report(job: Job, report: Report, curves: History | Log | None, end
         has_nan = any(np.isnan(leaf).any() for leaf in data if is_numeric(leaf) and not is_key(leaf))
         report = report._replace(evidence=report.evidence | {"nan_in_args": xp.full(grid.size, has_nan)})
     report, fixed = on_grid((report, layout.fixed and grid.by_lane(layout.fixed, np.arange(grid.size))))
-    params = layout.tree(report.params, fixed)
+    trees = layout.trees(report.params, report.model_state, fixed)
+    params, state, *_ = *(trees if grid.is_sweep else on_device(trees)), None
     return {
-        "params": params if grid.is_sweep else on_device(params),
+        "params": params,
+        "state": state,
+        "metrics": job.metrics and job.metrics.fill(jax.tree.leaves(report.metrics)),
         "loss": report.loss,
         "grad_norm": report.grad_norm,
         "aux": job.aux.fill(report.aux),

@@ -23,7 +23,8 @@ from gdjax._tracing.linear import solve_or_nan
 from gdjax._tracing.trees import Leaves, as_real_vector
 
 Linear = Callable[[Array], Array]
-_Inputs = tuple[Objective, Leaves, Array, Array]
+_Rest = tuple[Leaves, Array]  # The model state and the step.
+_Inputs = tuple[Objective, Leaves, _Rest, Array]
 
 
 def check(job: Job, mode: str | None) -> None:
@@ -33,10 +34,10 @@ def check(job: Job, mode: str | None) -> None:
     if mode == "implicit":
         levels = [rule for rule, _ in rules.parts(problem.rule) if isinstance(rule, LossLevel)]
         has_target = any(level.side == problem.objective.sign for level in levels)
-        if problem.rule is None or has_target or problem.objective.has_keys:
+        if problem.rule is None or has_target or problem.objective.stays_noisy:
             raise ValueError(
                 "differentiate='implicit' holds only at a stationary point, which stop=None, a target loss and "
-                "gdjax.keys cannot show: use the default rule, or differentiate='unrolled'."
+                "noise cannot show: use the default rule, or differentiate='unrolled'."
             )
     if mode == "unrolled" and problem.optimizer.traits.searches:
         raise ValueError(
@@ -90,12 +91,12 @@ def _unrolled(problem: Problem, x0: Leaves, max_steps: int) -> Report:
 
 def _implicit(problem: Problem, found: Report) -> Report:
     """Give the solution the derivative that keeps its projected gradient at zero; NaN if it is no solution."""
-    objective = problem.objective
+    objective, rest = problem.objective, (found.model_state, found.steps)
     solution, unravel = as_real_vector(found.params)
     poison = jnp.where(found.cause == Cause.RULE_CONVERGED.value, 1, jnp.nan).astype(solution.dtype)
 
     def evaluate(vector: Array) -> Evaluation:
-        return objective.evaluate_whole(unravel(vector), found.steps)
+        return objective.evaluate_whole(unravel(vector), *rest)
 
     rate = probe_rate(evaluate(solution))
 
@@ -121,25 +122,25 @@ def _implicit(problem: Problem, found: Report) -> Report:
         return poison * lax.custom_linear_solve(matvec, rhs, solver(forward), transpose_solve=solver(backward))
 
     moving = evaluate(lax.custom_root(lambda x: residual(x, x), solution, lambda _, x: x, tangent_solve))
-    loss = _stationary_loss(objective, moving.params, found.steps, poison)
+    loss = _stationary_loss(objective, moving.params, rest, poison)
     return found._replace(params=moving.params, loss=objective.sign * loss, aux=moving.aux)
 
 
 @jax.custom_jvp
-def _stationary_loss(objective: Objective, params: Leaves, step: Array, poison: Array) -> Array:
-    return objective.evaluate_whole(params, step).loss
+def _stationary_loss(objective: Objective, params: Leaves, rest: _Rest, poison: Array) -> Array:
+    return objective.evaluate_whole(params, *rest).loss
 
 
 @_stationary_loss.defjvp
 def _stationary_loss_jvp(primals: _Inputs, tangents: _Inputs) -> tuple[Array, Array]:
     """To first order the loss feels the solution move only as a constraint pushes it, so this needs no Hessian."""
-    (objective, params, step, poison), d_objective = primals, tangents[0]
-    point = objective.evaluate_whole(params, step)
+    (objective, params, rest, poison), d_objective = primals, tangents[0]
+    point = objective.evaluate_whole(params, *rest)
     tried = probe(params, point.grad, probe_rate(point))
     _, d_params = jax.jvp(lambda objective: objective.project(tried), (objective,), (d_objective,))
 
     def loss(objective: Objective, params: Leaves) -> Array:
-        return objective.evaluate_whole(params, step).loss
+        return objective.evaluate_whole(params, *rest).loss
 
     _, slope = jax.jvp(loss, (objective, params), (d_objective, d_params))
     return _stationary_loss(*primals), poison.astype(slope.dtype) * slope

@@ -9,6 +9,7 @@ from jax import Array
 
 from gdjax._api.options import Options
 from gdjax._descent.status import Cause
+from gdjax._descent.trace_objective import read_returned
 from gdjax._engine.job import Job
 from gdjax._inputs.data import Minibatches, is_stream
 from gdjax._results.result import Outcome
@@ -31,8 +32,18 @@ def start_of(job: Job, lane: int) -> Leaves:
     return job.problems[0].objective.project(job.grid.by_lane(job.x0, np.array(lane)))
 
 
+def evaluate_start(options: Options, job: Job) -> None:
+    evaluate(options, job, 0, start_of(job, 0), as_traced(job, args_of(job, 0)), 0)
+
+
 def evaluate(
-    options: Options, job: Job, lane: int, params: Leaves, args: tuple[object, ...], step: int | None = None
+    options: Options,
+    job: Job,
+    lane: int,
+    params: Leaves,
+    args: tuple[object, ...],
+    step: int | None = None,
+    state: Leaves | None = None,
 ) -> tuple[Array, Leaves]:
     """The loss and the gradient on the batch of `step`, or without one on the data that `args` holds."""
 
@@ -42,15 +53,18 @@ def evaluate(
         return jax.tree.map(jnp.asarray, arg).at(jnp.int32(step or 0)) if is_stream(arg) else arg
 
     drawn, fixed = jax.tree.map(draw, args, is_leaf=is_stream), job.grid.by_lane(job.layout.fixed, np.array(lane))
+    state = state or job.grid.by_lane(job.problems[0].objective.initial_state, np.array(lane))
+
+    def arguments(params: Leaves) -> tuple[object, ...]:
+        return *job.layout.trees(params, list(map(jnp.asarray, state)), fixed), *drawn
 
     def loss(params: Leaves) -> Array:
-        returned = options.fun(job.layout.tree(params, fixed), *drawn)
-        return jnp.reshape(cast(tuple[Array], returned)[0] if options.has_aux else cast(Array, returned), ())
+        return read_returned(options.fun(*arguments(params)), job.layout.takes_state, options.has_aux)[0]
 
     params = list(map(jnp.asarray, params))
     if options.grad is None:
         return jax.value_and_grad(loss)(params)
-    return loss(params), jax.tree.leaves(options.grad(job.layout.tree(params, fixed), *drawn))
+    return loss(params), jax.tree.leaves(options.grad(*arguments(params)))
 
 
 def replay_failure(options: Options, job: Job, result: Outcome) -> None:
@@ -61,8 +75,8 @@ def replay_failure(options: Options, job: Job, result: Outcome) -> None:
         problem = next(index for index in range(len(job.problems)) if lane in job.lanes(index))
         state = cast(list[dict[str, Leaves]], result.checkpoint["states"])[problem]
         row = np.searchsorted(job.lanes(problem), lane)
-        params, step = [leaf[row] for leaf in state["params"]], int(state["step"][0][row])
-        evaluate(options, job, lane, params, as_traced(job, args_of(job, lane)), step)
+        params, model_state, (step,) = ([x[row] for x in state[name]] for name in ("params", "model_state", "step"))
+        evaluate(options, job, lane, params, as_traced(job, args_of(job, lane)), int(step), model_state)
 
 
 def as_traced(job: Job, args: tuple[object, ...]) -> tuple[object, ...]:

@@ -48,7 +48,9 @@ def minimize(
     x0: object,
     *,
     args: object = (),
+    state: object = None,
     learning_rate: Rates | None = None,
+    schedule: optax.Schedule | None = None,
     optimizer: Optimizer | None = None,
     hyperparams: dict[str, object] | None = None,
     stop: Rule | None = DEFAULT_RULE,
@@ -57,11 +59,13 @@ def minimize(
     grad: Callable[..., object] | None = None,
     project: Callable[..., object] | None = None,
     record: bool | Record | None = False,
+    monitor: str | None = None,
     keep_best: bool = False,
     progress: bool | None = None,
     callback: Callable[[Result], object] | None = None,
     time_limit: float | None = None,
     resume: Result | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     differentiate: Literal["implicit", "unrolled"] | None = None,
 ) -> Result:
     """Descend from `x0` on `fun(params, *args)` until `stop` fires or `max_steps` are taken.
@@ -77,8 +81,12 @@ def minimize(
     Args:
         fun: `fun(params, *args)`, which returns a real scalar and is written with `jax.numpy`.
         x0: The start: a number, a list of numbers, an array, or a pytree such as a model.
-        args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `gdjax.minibatches` or `gdjax.keys`.
+        args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `gdjax.minibatches`,
+            `gdjax.stream` and `gdjax.keys`.
+        state: Model state, such as batch statistics, which advances once a step. `fun(params, state, *args)` then
+            returns `(loss, new_state)`, or with `has_aux` `(loss, (new_state, aux))`. An NNX module needs none.
         learning_rate: A number, an optax schedule, or a pytree with one for each part of `x0`.
+        schedule: An optax schedule that multiplies `learning_rate`.
         optimizer: An optax transformation, such as `optax.adam(1e-3)`, or a factory, such as `optax.adam`.
         hyperparams: The keywords that a factory gets besides `learning_rate`.
         stop: A rule from `gdjax.stop`, by default `at_minimum()`, or None to take all the steps.
@@ -87,11 +95,14 @@ def minimize(
         grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
         project: `project(params)`, which returns the nearest allowed point. It follows the start and every step.
         record: True, or a `gdjax.Record`, to keep curves in the result's `history`.
-        keep_best: Whether to return the point with the lowest loss, and not the last.
+        monitor: The name of a metric of `record`, such as "val", or "-accuracy" if higher is better. `keep_best`,
+            `stop.no_improvement`, and a sweep's pruning, winner and plots then go by it in place of the loss.
+        keep_best: Whether to return the best point, and not the last.
         progress: Whether to show a bar. By default one appears in a terminal or a notebook after 2 seconds.
         callback: `callback(snapshot)` gets the result so far, a few times a second. Returning true stops the call.
         time_limit: The seconds after which the call stops, compilation included.
         resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on.
+        checkpoint: A file that is saved now and then, and however the call ends. The call carries on from it.
         differentiate: How JAX is to differentiate the call: "implicit" at the solution, "unrolled" through the steps.
 
     Returns:
@@ -106,7 +117,9 @@ def maximize(
     x0: object,
     *,
     args: object = (),
+    state: object = None,
     learning_rate: Rates | None = None,
+    schedule: optax.Schedule | None = None,
     optimizer: Optimizer | None = None,
     hyperparams: dict[str, object] | None = None,
     stop: Rule | None = DEFAULT_RULE,
@@ -115,11 +128,13 @@ def maximize(
     grad: Callable[..., object] | None = None,
     project: Callable[..., object] | None = None,
     record: bool | Record | None = False,
+    monitor: str | None = None,
     keep_best: bool = False,
     progress: bool | None = None,
     callback: Callable[[Result], object] | None = None,
     time_limit: float | None = None,
     resume: Result | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     differentiate: Literal["implicit", "unrolled"] | None = None,
 ) -> Result:
     """Climb from `x0` on `fun(params, *args)`. The arguments are those of `minimize`, which describes each.
@@ -136,7 +151,9 @@ def sweep(
     x0: object,
     *,
     args: object = (),
+    state: object = None,
     learning_rate: Rates | Over | None = None,
+    schedule: optax.Schedule | Over | None = None,
     optimizer: Optimizer | Over | None = None,
     hyperparams: dict[str, object] | None = None,
     stop: Rule | None = DEFAULT_RULE,
@@ -145,11 +162,13 @@ def sweep(
     grad: Callable[..., object] | None = None,
     project: Callable[..., object] | None = None,
     record: bool | Record | None = False,
+    monitor: str | None = None,
     keep_best: bool = False,
     progress: bool | None = None,
     callback: Callable[[Sweep], object] | None = None,
     time_limit: float | None = None,
     resume: Sweep | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     maximize: bool = False,
     prune: Halving | None = None,
     devices: Sequence[jax.Device] | None = None,
@@ -164,11 +183,13 @@ def sweep(
     Args:
         fun: `fun(params, *args)`, which returns a real scalar and is written with `jax.numpy`.
         x0: The start: a number, a list of numbers, an array, or a pytree such as a model. It may be or hold an `over`.
-        args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `over`, `gdjax.minibatches` and
-            `gdjax.keys`.
+        args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `over`, `gdjax.minibatches`,
+            `gdjax.stream` and `gdjax.keys`.
+        state: Model state, such as batch statistics, as in `minimize`. It may be or hold an `over`.
         learning_rate: The rates to try, as a list, an array or an `over`. It may also be one number, an optax
             schedule, or a pytree with one of these for each part of `x0`. With no rate and no optimizer, gdjax picks
             its own steps.
+        schedule: An optax schedule that multiplies `learning_rate`, or an `over` of a dict of them by label.
         optimizer: An optax transformation, a factory such as `optax.adam`, or an `over` of a dict of them by label.
         hyperparams: The keywords that a factory gets besides `learning_rate`. Each may be an `over`.
         stop: A rule from `gdjax.stop`, by default `at_minimum()`, or None to take all the steps. Its thresholds may
@@ -178,11 +199,14 @@ def sweep(
         grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
         project: `project(params)`, which returns the nearest allowed point. It follows the start and every step.
         record: True, or a `gdjax.Record`, to keep curves in the result's `history`.
-        keep_best: Whether to return the point with the lowest loss, and not the last.
+        monitor: The name of a metric of `record`, such as "val", or "-accuracy" if higher is better. `keep_best`,
+            `stop.no_improvement`, and a sweep's pruning, winner and plots then go by it in place of the loss.
+        keep_best: Whether to return the best point, and not the last.
         progress: Whether to show a bar. By default one appears in a terminal or a notebook after 2 seconds.
         callback: `callback(snapshot)` gets the result so far, a few times a second. Returning true stops the call.
         time_limit: The seconds after which the call stops, compilation included.
         resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on.
+        checkpoint: A file that is saved now and then, and however the call ends. The call carries on from it.
         maximize: Whether to climb.
         prune: A `gdjax.Halving`, to end the poorer runs early.
         devices: The devices to use. By default these are all the accelerators, or else all the CPU's cores.
@@ -193,15 +217,18 @@ def sweep(
     return solve(Sweep, Options(**locals()))
 
 
-def load(path: str | os.PathLike[str], like: object = None) -> Result | Sweep:
+def load(path: str | os.PathLike[str], like: object = None, state_like: object = None) -> Result | Sweep:
     """Read a `Result` or a `Sweep` that `save` wrote, in this release or an earlier one.
 
     Args:
         path: The file.
         like: A model with the structure of the saved parameters. Without it, parameters of a class of their own
             come back as a dict of arrays by path.
+        state_like: The same for the saved model state.
     """
     fields = files.load(path)
-    if like is not None:
-        fields["params"] = storage.shaped_like(like, fields["params"], len(Result.of(fields).shape))
-    return Sweep.of(fields) if "axes" in fields else Result.of(fields | {"params": on_device(fields["params"])})
+    for name, model in {"params": like, "state": state_like}.items():
+        if model is not None:
+            fields[name] = storage.shaped_like(model, fields[name], len(Result.of(fields).shape))
+        fields[name] = fields[name] if "axes" in fields else on_device(fields[name])
+    return Sweep.of(fields) if "axes" in fields else Result.of(fields)

@@ -25,14 +25,14 @@ _GROWING = {"mul", "integer_pow", "square", "dot_general", "shift_left", "reduce
 
 def check(options: Options, job: Job) -> None:
     objective = job.problems[0].objective
-    grows, is_random = _habits(objective.loss.program.code)
+    grows = _multiplies_integers(objective.loss.program.code)
     leaves = jax.tree.leaves(job.arguments["args"])
     risky = [leaf for leaf in leaves if _is_at_risk(leaf, grows)]
     if not risky or is_traced((objective, job.x0, [leaf.values for leaf in leaves if isinstance(leaf, Swept)])):
         return
     with jax.core.eval_context():
         for lane in _extreme_lanes(job, risky):
-            if _disagrees(options, job, lane, is_random):
+            if _disagrees(options, job, lane, objective.loss.program.is_random):
                 raise ValueError(
                     "fun gives another result on args in JAX's types than on the values as they were given, because "
                     "they are rounded or overflow. Shift and scale the data towards 1, give floats for integers "
@@ -60,12 +60,9 @@ def _is_at_risk(leaf: object, grows: bool) -> bool:
 
 
 @functools.lru_cache(32)
-def _habits(code: Code) -> tuple[bool, bool]:
-    """Whether the program multiplies integers, and whether it draws random numbers."""
-    equations = list(jaxprs.equations(code.jaxpr))
-    products = (jaxprs.aval(eqn.outvars[0]).dtype for eqn in equations if eqn.primitive.name in _GROWING)
-    is_random = any(eqn.primitive.name == "random_bits" for eqn in equations)
-    return any(jnp.issubdtype(dtype, jnp.signedinteger) for dtype in products), is_random
+def _multiplies_integers(code: Code) -> bool:
+    products = (eqn.outvars[0] for eqn in jaxprs.equations(code.jaxpr) if eqn.primitive.name in _GROWING)
+    return any(jnp.issubdtype(jaxprs.aval(var).dtype, jnp.signedinteger) for var in products)
 
 
 def _extreme_lanes(job: Job, risky: list[object]) -> list[int]:

@@ -1,5 +1,6 @@
 """The arguments of an entry point, as one value. `minimize` and `sweep` document them."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
@@ -12,6 +13,7 @@ from gdjax._descent.history import Record
 from gdjax._descent.rules import Rule
 from gdjax._engine.prune import Halving
 from gdjax._inputs import checks
+from gdjax._inputs.data import refuse_iterators
 from gdjax._results.result import Outcome
 from gdjax._tracing.trees import is_traced
 
@@ -23,7 +25,9 @@ class Options:
     fun: Callable[..., object]
     x0: object
     args: object
+    state: object
     learning_rate: object
+    schedule: object
     optimizer: object
     hyperparams: dict[str, object] | None
     stop: Rule | None
@@ -32,11 +36,13 @@ class Options:
     grad: Callable[..., object] | None
     project: Callable[..., object] | None
     record: bool | Record | None
+    monitor: str | None
     keep_best: bool
     progress: bool | None
     callback: Callable[..., object] | None
     time_limit: float | None
     resume: Outcome | None
+    checkpoint: str | os.PathLike[str] | None
     differentiate: Literal["implicit", "unrolled"] | None = None
     maximize: bool = False
     prune: Halving | None = None
@@ -46,6 +52,7 @@ class Options:
         """Refuse arguments of the wrong kind."""
         if not callable(self.fun):
             raise TypeError(f"fun must be a function, fun(params, *args), not {type(self.fun).__name__}.")
+        refuse_iterators(self.args)
         checks.function("grad", self.grad, "grad(params, *args)")
         checks.function("project", self.project, "project(params)")
         checks.function("callback", self.callback, "callback(snapshot)")
@@ -53,6 +60,10 @@ class Options:
             raise TypeError(f"stop must be a rule, such as gdjax.stop.grad_norm(1e-5), or None; not {self.stop!r}.")
         if not isinstance(self.record, bool | Record | None):
             raise TypeError(f"record must be True or a gdjax.Record(every=...), not {self.record!r}.")
+        if not isinstance(self.monitor, str | None):
+            raise TypeError(f"monitor must be the name of a metric, such as 'val', not {self.monitor!r}.")
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be the path of a file, not a {type(self.checkpoint).__name__}.")
         if not isinstance(self.hyperparams, dict | None):
             raise TypeError("hyperparams must be a dict of keywords for the optimizer, such as {'momentum': 0.9}.")
         if not isinstance(self.prune, Halving | None):

@@ -176,6 +176,27 @@ class NoImprovement(SmallChange):
 
 
 @node
+class EarlyStopping(Builtin):
+    """`no_improvement` of the monitored metric. The state is its best value, and the evaluations since then."""
+
+    tol: Array
+    patience: Array
+    name = "no_improvement"
+
+    def init(self, point: Point) -> ArrayTree:
+        return jnp.array(jnp.inf, float), jnp.int32(-1)
+
+    def observe(self, state: ArrayTree, score: Array) -> tuple[ArrayTree, Array]:
+        best, count = cast(tuple[Array, Array], state)
+        is_better = score < best - self.tol.astype(best.dtype)
+        count = jnp.where(is_better, 0, count + 1)
+        return (jnp.where(is_better, score, best), count), count >= self.patience
+
+    def check(self, state: ArrayTree, point: Point) -> Check:
+        return Check(cast(tuple[Array, Array], state)[1] >= self.patience)
+
+
+@node
 class ParamDelta(SmallChange):
     name = "param_delta"
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from gdjax._descent import reviews
 from gdjax._descent.kernel import State
+from gdjax._descent.newton import MOST_DENSE
 from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
 from gdjax._descent.run import Epochs, Iterate, Run
@@ -16,11 +17,12 @@ from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import Leaves, select
 
 _SETTLED = 1e-3  # An epoch that covers this share of the fastest epoch's distance is a sign of convergence.
+_SETTLED_BY_SCHEDULE = 1e-5  # A decaying rate slows any run, and the review of a large model costs many epochs.
 _FEWEST_STEPS = 32  # Where no rule needs them, shorter epochs are taken several at a time.
 
 
 def judges_every_epoch(problem: Problem) -> bool:
-    return problem.keep_best or (problem.rule is not None and not problem.is_lazy)
+    return problem.keeps_best_loss or (bool(problem.judges) and not problem.is_lazy)
 
 
 def period(problem: Problem) -> int:
@@ -32,20 +34,21 @@ def period(problem: Problem) -> int:
 def start(run: Run) -> Run:
     point = run.state.point
     epochs = Epochs(Iterate.of(point), jnp.zeros_like(run.initial_grad_norm))
-    return run._replace(state=run.state._replace(point=point._replace(grad=[], aux=[])), epochs=epochs)
+    return run._replace(state=run.state._replace(point=point._replace(grad=[], aux=[], next_state=[])), epochs=epochs)
 
 
 def step(problem: Problem, run: Run) -> Run:
     """The kernel's step with the evaluation first. The state's loss is that of the last batch."""
-    point = problem.objective.evaluate(run.state.point.params, run.step)
+    point = problem.objective.evaluate(*run.state.point.place)
     updates, opt_state = problem.optimizer.update(problem.objective, point, run.state.opt_state)
     # Reading every gradient would cost a tenth of a network's step. One that is not finite shows in the next loss.
     is_finite = jnp.isfinite(point.loss) | problem.skips_bad_draws
     params = problem.apply_updates(point.params, updates)
-    moved = Evaluation(point.step + is_finite.astype(jnp.int32), params, point.loss, [], [])
+    moved = Evaluation(point.step + is_finite.astype(jnp.int32), params, point.loss, [], [], point.next_state, [])
     return run._replace(
         state=State(moved, opt_state, run.state.stop_state, run.state.cause),
         previous=select(is_finite, point.params, run.previous),
+        previous_state=select(is_finite, point.model_state, run.previous_state),
         initial_loss=jnp.where(point.step == 0, point.loss, run.initial_loss),
     ).ended_if(~is_finite, Cause.NON_FINITE)
 
@@ -62,10 +65,12 @@ def end_epoch(problem: Problem, run: Run, whole: Evaluation) -> Run:
         run = run._replace(state=run.state._replace(stop_state=stop_state, cause=cause))
         run = run.having_seen(whole, is_finite)
     if problem.seeks_minimum:
-        run = reviews.ask_if(run._replace(epochs=epochs), speed <= _SETTLED * epochs.top_speed)
+        is_slowed = problem.optimizer.traits.has_schedule and sum(x.size for x in velocity) > MOST_DENSE
+        share = _SETTLED_BY_SCHEDULE if is_slowed else _SETTLED
+        run = reviews.ask_if(run._replace(epochs=epochs), speed <= share * epochs.top_speed)
     run = run.ended_if(~is_finite, Cause.NON_FINITE)
     # A row of the history vouches for its point on the whole data, so it makes the better fallback.
-    return run if problem.recorder and not judges_every_epoch(problem) else remember(run, is_finite)
+    return run if problem.has_whole_rows and not judges_every_epoch(problem) else remember(run, is_finite)
 
 
 def remember(run: Run, is_finite: Array) -> Run:

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from chex import Array, ArrayTree
 
 from gdjax._inputs import checks
 from gdjax._tracing.program import Program
-from gdjax._tracing.trees import Leaves, node, static
+from gdjax._tracing.trees import Leaves, by_path, node, static
+
+_TAKEN = ("", "loss", "grad_norm", "steps", "step", "status", "converged")
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,38 @@ class Record:
     Args:
         every: The steps between two rows. The start and the end always get one.
         params: Whether to keep the parameters.
-        metrics: A function `metrics(params)`, whose values are kept. They may be any pytree of arrays.
+        metrics: `metrics(params, *args)`, or with model state `metrics(params, state, *args)`. Its values may be any
+            pytree of arrays. Those in a dict have names, for `monitor` and `Sweep.best`.
+        args: Passed on to `metrics`, as `args` is to `fun`. In a sweep it may hold `over`.
+        whole_data: With minibatches, whether a row's loss costs a pass over the whole data, or is that of one batch.
+            By default it is one batch's if the call has `monitor` or model state.
     """
 
     every: int = 1
     params: bool = False
     metrics: Callable[..., ArrayTree] | None = None
+    args: object = ()
+    whole_data: bool | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "every", checks.count("every", self.every, minimum=1))
         checks.function("metrics", self.metrics, "metrics(params)")
+
+
+def find_metric(
+    argument: str, name: str, metrics: object, is_scalar: Callable[[jax.Array], bool]
+) -> tuple[jax.Array, int]:
+    """The leaf of `metrics` that is called `name`, and the sign that makes lower better."""
+    named = {key: leaf for key, leaf in named_metrics(metrics).items() if is_scalar(leaf)}
+    if name.removeprefix("-") not in named:
+        raise ValueError(f"{argument}: {name!r} is none of the metrics that are one number, {list(named)}.")
+    return named[name.removeprefix("-")], -1 if name.startswith("-") else 1
+
+
+def named_metrics(metrics: object) -> dict[str, jax.Array]:
+    """Metrics go by their keys. One that has none, or that of a result's own field, has "metrics" in front."""
+    leaves = by_path(metrics).items()
+    return {f"metrics.{key}".rstrip(".") if key in _TAKEN else key: leaf for key, leaf in leaves}
 
 
 @node
@@ -40,6 +65,14 @@ class Recorder:
     metrics: Program[Leaves] | None
     every: int = static()
     params: bool = static()
+    whole_data: bool = static()
+    monitor: tuple[int, int] | None = static()  # The place among the metrics, and the sign that makes lower better.
+
+    def score(self, metrics: ArrayTree | None) -> jax.Array:
+        """The monitored metric, signed so that lower is better. NaN is the worst."""
+        assert self.monitor is not None
+        score = self.monitor[1] * jax.tree.leaves(metrics)[self.monitor[0]].astype(float).reshape(())
+        return jnp.where(jnp.isnan(score), jnp.inf, score)
 
 
 class History(NamedTuple):

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array
 
@@ -19,12 +18,13 @@ class State(NamedTuple):
 
 
 def start(problem: Problem, x0: Leaves) -> State:
-    point = problem.objective.evaluate_whole(problem.objective.project(x0), jnp.int32(0))
+    point = problem.objective.evaluate_whole(*problem.objective.first_place(x0))
     return State(point, problem.optimizer.init(problem.objective, point.params), *problem.start_rule(point))
 
 
 def step(problem: Problem, state: State) -> State:
     updates, opt_state = problem.optimizer.update(problem.objective, state.point, state.opt_state)
-    point = problem.objective.evaluate(problem.apply_updates(state.point.params, updates), state.point.step + 1)
+    params = problem.apply_updates(state.point.params, updates)
+    point = problem.objective.evaluate(params, state.point.next_state, state.point.step + 1)
     stop_state, cause = problem.update_rule(state.stop_state, point, updates)
     return State(point, opt_state, stop_state, cause)

@@ -26,7 +26,7 @@ class Landscape:
     """
 
     def __init__(self, objective: Objective, point: Evaluation, x0: Leaves, is_free: Array, limits: Tolerances) -> None:
-        self._objective, self._step, self.limits, self.is_free = objective, point.step, limits, is_free
+        self._objective, self._rest, self.limits, self.is_free = objective, point.place[1:], limits, is_free
         (x, self._unravel), start = as_real_vector(point.params), as_real_vector(x0)[0]
         size = jnp.maximum(jnp.abs(x), jnp.abs(start))
         self.unit = jnp.where(size > 0, power_of_two(size), 1)  # Scaling by it is exact, and keeps products in range.
@@ -45,10 +45,10 @@ class Landscape:
     def evaluate(self, w: Array) -> tuple[Array, Array]:
         """The loss and its gradient."""
         if self._objective.projection is None:
-            point = self._objective.evaluate_whole(self._unravel(w * self.unit), self._step)
+            point = self._objective.evaluate_whole(self._unravel(w * self.unit), *self._rest)
             return point.loss, self._in_units(point.grad)
         inside, pull_back = jax.vjp(self.project, w)
-        point = self._objective.evaluate_whole(self._unravel(inside * self.unit), self._step)
+        point = self._objective.evaluate_whole(self._unravel(inside * self.unit), *self._rest)
         return point.loss, jnp.where(self.is_free, pull_back(self._in_units(point.grad))[0], 0)
 
     def map(self, fun: Callable[[Array], T], vectors: Array) -> T:

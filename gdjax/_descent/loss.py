@@ -17,14 +17,14 @@ from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Code, Program
 from gdjax._tracing.trees import Leaves, cast_like, node, static, widened
 
-Value = tuple[Array, Leaves]  # The loss and the leaves of `aux`.
+Value = tuple[Array, tuple[Leaves, Leaves]]  # The loss, the leaves of `aux`, and the next model state.
 
 _PIECE_BYTES = 2**21  # The footprint of a piece of the data. Much smaller pieces would be slow.
 
 
 @node
 class Loss:
-    """`(params, draws) -> ((loss, aux), grad)`, where `draws` has a batch or a key for each stream.
+    """`(params, model_state, draws) -> (value, grad)`, where `draws` has a batch or a key for each stream.
 
     Tracing a gradient costs several times as much as tracing the function. So the gradient is part of the
     program only where the function's own equations do not determine it.
@@ -33,9 +33,9 @@ class Loss:
     program: Program[Value] | Program[tuple[Value, Leaves]]
     has_gradient: bool = static()
 
-    def __call__(self, params: Leaves, draws: Sequence[ArrayTree]) -> tuple[Value, Leaves]:
+    def __call__(self, params: Leaves, model_state: Leaves, draws: Sequence[ArrayTree]) -> tuple[Value, Leaves]:
         both = self.program if self.has_gradient else self.program.value_and_grad
-        return cast(tuple[Value, Leaves], both(params, draws))
+        return cast(tuple[Value, Leaves], both(params, model_state, draws))
 
     @property
     def outputs(self) -> Value:
@@ -53,7 +53,7 @@ class WholeData:
     size: int = static()
     is_mean: tuple[bool, ...] = static()
 
-    def __call__(self, params: Leaves, streams: list[Stream], step: Array) -> tuple[Value, Leaves]:
+    def __call__(self, params: Leaves, model_state: Leaves, streams: list[Stream], step: Array) -> tuple[Value, Leaves]:
         def on_rows(loss: Loss, first: int | Array, size: int) -> tuple[Value, Leaves]:
             def draw(stream: Stream) -> ArrayTree:
                 if not isinstance(stream, Minibatches):
@@ -62,11 +62,12 @@ class WholeData:
                     return stream.data
                 return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, first, size), stream.data)
 
-            return loss(params, list(map(draw, streams)))
+            (value, (aux, _)), grad = loss(params, model_state, list(map(draw, streams)))
+            return (value, (aux, [])), grad
 
         def only_means(result: tuple[Value, Leaves]) -> tuple[Value, Leaves]:
-            (loss, aux), grad = result
-            return (loss, list(itertools.compress(aux, self.is_mean))), grad
+            (loss, (aux, _)), grad = result
+            return (loss, (list(itertools.compress(aux, self.is_mean)), [])), grad
 
         def add(total: ArrayTree, loss: Loss, first: int | Array, size: int) -> ArrayTree:
             part = cast_like(only_means(on_rows(loss, first, size)), total)
@@ -80,11 +81,11 @@ class WholeData:
         total = lax.fori_loop(0, count, lambda i, total: add(total, piece, i * self.size, self.size), total)
         if last is not None:
             total = add(total, last, count * self.size, self.rows - count * self.size)
-        (loss, aux), grad = cast_like(total, shapes)
+        (loss, (aux, _)), grad = cast_like(total, shapes)
         if self.exact is not None:
-            averaged, exact = iter(aux), on_rows(self.exact, 0, self.rows)[0][1]
+            averaged, exact = iter(aux), on_rows(self.exact, 0, self.rows)[0][1][0]
             aux = [next(averaged) if is_mean else leaf for leaf, is_mean in zip(exact, self.is_mean, strict=True)]
-        return (loss, aux), grad
+        return (loss, (aux, [])), grad
 
     @property
     def outputs(self) -> Value:
@@ -112,7 +113,7 @@ def cut_up(batch: Loss, streams: list[Stream], trace_rows: Callable[[list[int], 
         first, second = (loss_on(count, for_gradient=False).program for count in (size + 1, 2 * size + 2))
         is_float = (jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(first.outputs))
         found[:] = map(operator.and_, means(first.code.jaxpr, second.code.jaxpr, growth=2), is_float)
-    is_loss_mean, *is_mean = found
+    is_loss_mean, *is_mean = found[: 1 + len(batch.outputs[1][0])]
     if not is_loss_mean:
         return WholeData(None, loss_on(rows), None, rows, rows, ())
     last = loss_on(size + rows % size) if rows % size else None

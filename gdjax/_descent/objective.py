@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._descent.loss import Loss, WholeData
-from gdjax._inputs.data import Keys, Minibatches, Stream
+from gdjax._descent.loss import Loss, Value, WholeData
+from gdjax._inputs.data import Keys, Minibatches, Stream, Window
 from gdjax._tracing.norms import all_finite, norm, total
 from gdjax._tracing.program import Program
-from gdjax._tracing.trees import Leaves, node, static
+from gdjax._tracing.trees import Leaves, cast_like, node, static
 
 STEP = jax.ShapeDtypeStruct((), np.int32)
 
@@ -25,6 +25,13 @@ class Evaluation(NamedTuple):
     loss: Array
     grad: Leaves
     aux: Leaves
+    model_state: Leaves  # What the function got with these parameters.
+    next_state: Leaves  # What it returned for the next step.
+
+    @property
+    def place(self) -> tuple[Leaves, Leaves, Array]:
+        """All that it takes to evaluate the point again."""
+        return self.params, self.model_state, self.step
 
     @property
     def is_finite(self) -> Array:
@@ -37,7 +44,9 @@ class Objective:
     streams: list[Stream]
     whole_data: WholeData | None  # Present with minibatches.
     projection: Program[Leaves] | None
+    initial_state: Leaves
     sign: int = static()  # -1 under maximize.
+    reads_state: bool = static()  # Whether the loss depends on the model state, as it does under dropout.
 
     @property
     def epoch(self) -> int:
@@ -45,29 +54,48 @@ class Objective:
         return max((stream.epoch for stream in self.streams if isinstance(stream, Minibatches)), default=1)
 
     @property
-    def has_keys(self) -> bool:
-        return any(isinstance(stream, Keys) for stream in self.streams)
+    def outputs(self) -> Value:
+        """The shapes and types of what the function returns on the whole data."""
+        return (self.whole_data or self.loss).outputs
 
-    def evaluate(self, params: Leaves, step: Array) -> Evaluation:
+    @property
+    def window(self) -> Window | None:
+        return next((stream for stream in self.streams if isinstance(stream, Window)), None)
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the loss at a point differs from step to step."""
+        return bool(self.streams) or self.reads_state
+
+    @property
+    def stays_noisy(self) -> bool:
+        """Whether it does so on the whole data too."""
+        return self.reads_state or any(isinstance(stream, Keys | Window) for stream in self.streams)
+
+    def evaluate(self, params: Leaves, model_state: Leaves, step: Array) -> Evaluation:
         """Evaluate on the batch and the key of `step`."""
-        (loss, aux), grad = self.loss(params, [stream.at(step) for stream in self.streams])
-        return Evaluation(step, params, loss, grad, aux)
+        (loss, (aux, next_state)), grad = self.loss(params, model_state, [stream.at(step) for stream in self.streams])
+        return Evaluation(step, params, loss, grad, aux, model_state, cast_like(next_state, model_state))
 
-    def evaluate_whole(self, params: Leaves, step: Array) -> Evaluation:
+    def evaluate_whole(self, params: Leaves, model_state: Leaves, step: Array) -> Evaluation:
         """Evaluate on the whole data."""
         if self.whole_data is None:
-            return self.evaluate(params, step)
-        (loss, aux), grad = self.whole_data(params, self.streams, step)
-        return Evaluation(step, params, loss, grad, aux)
+            return self.evaluate(params, model_state, step)
+        (loss, (aux, _)), grad = self.whole_data(params, model_state, self.streams, step)
+        return Evaluation(step, params, loss, grad, aux, model_state, model_state)
 
-    def blank(self, params: Leaves, step: Array) -> Evaluation:
+    def blank(self, params: Leaves, model_state: Leaves, step: Array) -> Evaluation:
         """What `evaluate_whole` returns, with zeros for all that would cost a pass over the data."""
-        loss, aux = (self.whole_data or self.loss).outputs
-        return Evaluation(step, params, *jax.tree.map(jnp.zeros_like, (loss, params, aux)))
+        loss, (aux, _) = self.outputs
+        loss, grad, aux = jax.tree.map(jnp.zeros_like, (loss, params, aux))
+        return Evaluation(step, params, loss, grad, aux, model_state, model_state)
 
-    def value_fn(self, step: Array) -> Callable[[Leaves], Array]:
-        """The loss alone, for line searches. Its derivative is this objective's, also under `grad=`."""
-        return lambda params: _value(params, self, step)
+    def value_fn(self, point: Evaluation) -> Callable[[Leaves], Array]:
+        """The loss alone, for line searches from `point`. Its derivative is this objective's, also under `grad=`."""
+        return lambda params: _value(params, self, point.model_state, point.step)
+
+    def first_place(self, x0: Leaves) -> tuple[Leaves, Leaves, Array]:
+        return self.project(x0), self.initial_state, jnp.int32(0)
 
     def project(self, params: Leaves) -> Leaves:
         return params if self.projection is None else self.projection(params)
@@ -91,14 +119,14 @@ class Objective:
 
 
 @jax.custom_jvp
-def _value(params: Leaves, objective: Objective, step: Array) -> Array:
-    return objective.evaluate(params, step).loss
+def _value(params: Leaves, objective: Objective, model_state: Leaves, step: Array) -> Array:
+    return objective.evaluate(params, model_state, step).loss
 
 
 @_value.defjvp
-def _value_jvp(primals: tuple[Leaves, Objective, Array], tangents: tuple[Leaves, ...]) -> tuple[Array, Array]:
-    params, objective, step = primals
-    point = objective.evaluate(params, step)
+def _value_jvp(primals: tuple[Leaves, Objective, Leaves, Array], tangents: tuple[Leaves, ...]) -> tuple[Array, Array]:
+    params, objective, model_state, step = primals
+    point = objective.evaluate(params, model_state, step)
     terms = ((g * t).real.astype(point.loss.dtype) for g, t in zip(point.grad, tangents[0], strict=True))
     return point.loss, total(terms)
 

@@ -65,7 +65,7 @@ class SelfTuning:
     def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
         rule = self_tuning(objective.projection)
         tree = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(rule.init, point.params)), state)
-        downhill, value_fn = [g.conj() for g in point.grad], objective.value_fn(point.step)
+        downhill, value_fn = [g.conj() for g in point.grad], objective.value_fn(point)
         updates, tree = rule.update(downhill, tree, point.params, value=point.loss, value_fn=value_fn)
         return jax.tree.leaves(updates), jax.tree.leaves(tree)
 
@@ -82,4 +82,4 @@ class Optax:
         return self.init_program(params)
 
     def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
-        return self.update_program(state, objective, point._replace(aux=[]))
+        return self.update_program(state, objective, point._replace(aux=[], next_state=[]))

@@ -6,7 +6,7 @@ from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._descent import rules
-from gdjax._descent.criteria import AtMinimum, Reviewed
+from gdjax._descent.criteria import AtMinimum, EarlyStopping, Reviewed
 from gdjax._descent.history import Recorder
 from gdjax._descent.objective import Evaluation, Objective
 from gdjax._descent.optimizers import Optimizer
@@ -26,13 +26,31 @@ class Problem:
 
     @property
     def has_minibatches(self) -> bool:
-        return self.objective.whole_data is not None
+        """Whether a step sees only a batch, of minibatches or of a loader."""
+        return self.objective.whole_data is not None or self.objective.window is not None
+
+    @property
+    def is_monitored(self) -> bool:
+        return self.recorder is not None and self.recorder.monitor is not None
+
+    @property
+    def keeps_best_loss(self) -> bool:
+        return self.keep_best and not self.is_monitored
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return self.recorder is not None and self.recorder.whole_data
+
+    @property
+    def judges(self) -> list[Rule]:
+        """The parts of the rule that read the loss or its gradient."""
+        return [rule for rule, _ in rules.parts(self.rule) if not isinstance(rule, EarlyStopping)]
 
     @property
     def can_cycle(self) -> bool:
         """Whether a state that repeats proves a stall, which it does only if nothing depends on the step number."""
         reads_step = self.objective.streams or self.optimizer.traits.reads_step or rules.reads_step(self.rule)
-        return self.rule is not None and not reads_step
+        return self.rule is not None and not reads_step and not self.objective.initial_state
 
     @property
     def needs_clock(self) -> bool:
@@ -52,11 +70,11 @@ class Problem:
     @property
     def is_lazy(self) -> bool:
         """Whether the rule sees the whole data only in reviews."""
-        return self.has_minibatches and self.seeks_minimum and len(rules.parts(self.rule)) == 1 and not self.keep_best
+        return self.has_minibatches and self.seeks_minimum and len(self.judges) == 1 and not self.keeps_best_loss
 
     @property
     def skips_bad_draws(self) -> bool:
-        return bool(self.objective.streams) and self.optimizer.traits.skips_non_finite
+        return self.objective.is_noisy and self.optimizer.traits.skips_non_finite
 
     def is_sound(self, point: Evaluation) -> Array:
         """Whether the run can go on from `point`."""
@@ -72,7 +90,8 @@ class Problem:
         update_norm = None
         if self.optimizer.traits.may_pause:
             update_norm = norm(updates or [jnp.zeros((), x.dtype) for x in point.params])
-        return lax.stop_gradient(Point(point.step, point.params, loss, grad, point.aux, update_norm, None, sign))
+        view = Point(point.step, point.params, loss, grad, point.aux, point.model_state, update_norm, None, sign)
+        return lax.stop_gradient(view)
 
     def start_rule(self, point: Evaluation) -> tuple[ArrayTree, Array]:
         """The rule's first state, and its verdict on the start."""

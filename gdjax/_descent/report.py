@@ -1,9 +1,10 @@
 """Reading a run: rows for the history, and the report that a result is made from."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._descent import rules
@@ -24,6 +25,8 @@ class Report(NamedTuple):
     loss: Array
     grad_norm: Array
     aux: Leaves
+    model_state: Leaves
+    metrics: ArrayTree | None
     steps: Array
     cause: Array
     evidence: dict[str, Array]  # The numbers that the message needs. Their keys are part of the file format.
@@ -31,14 +34,14 @@ class Report(NamedTuple):
 
 
 def row(problem: Problem, point: Evaluation, is_wanted: Array | None = None) -> History | None:
-    """A row of the history, for a point on the whole data. The metrics are computed only if the row `is_wanted`."""
+    """A row of the history. The metrics are computed only if the row `is_wanted`."""
     if (recorder := problem.recorder) is None:
         return None
     view, metrics = problem.view(point), None
     if (measure := recorder.metrics) is not None and is_wanted is not None:
-        metrics = lax.cond(is_wanted, lambda: measure(point.params), lambda: zeros_like(measure.outputs))
+        metrics = lax.cond(is_wanted, lambda: measure(*point.place[:2]), lambda: zeros_like(measure.outputs))
     elif measure is not None:
-        metrics = measure(point.params)
+        metrics = measure(*point.place[:2])
     return History(point.step, view.loss, norm(view.grad), point.params if recorder.params else None, metrics)
 
 
@@ -48,12 +51,16 @@ def report(problem: Problem, run: Run, x0: Leaves, differentiable: bool = False)
         last, run = _last_finite_on_whole_data(problem, run, x0, differentiable)
         before = last
     else:
-        before = problem.objective.evaluate(run.previous, run.step - 1)
+        before = problem.objective.evaluate(run.previous, run.previous_state, run.step - 1)
         last = select(run.state.cause == Cause.NON_FINITE.value, before, run.state.point)
-    answer, cause = (last, run.state.cause) if run.best is None else _best(problem, run, last)
+    end = row(problem, last)
+    answer, cause = (last, run.state.cause) if run.best is None else _best(problem, run, last, end)
+    metrics = end and (end if run.best is None else cast(History, row(problem, answer))).metrics
     view, loss = problem.view(answer), problem.objective.sign * answer.loss
     evidence = _evidence(problem, run, last, before.loss)
-    return Report(answer.params, loss, norm(view.grad), answer.aux, last.step, cause, evidence, row(problem, last))
+    return Report(
+        answer.params, loss, norm(view.grad), answer.aux, answer.model_state, metrics, last.step, cause, evidence, end
+    )
 
 
 def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, differentiable: bool) -> tuple[Evaluation, Run]:
@@ -64,14 +71,14 @@ def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, different
     assert run.epochs is not None
     objective, point, fallback = problem.objective, run.state.point, run.epochs.fallback
     candidates = [
-        (point.params, point.step),
-        (run.previous, jnp.maximum(point.step - 1, 0)),
-        (fallback.params, fallback.step),
-        (objective.project(x0), jnp.int32(0)),
+        point.place,
+        (run.previous, run.previous_state, jnp.maximum(point.step - 1, 0)),
+        fallback.place,
+        objective.first_place(x0),
     ]
     start = len(candidates) - 1
 
-    def candidate(index: Array) -> tuple[Leaves, Array]:
+    def candidate(index: Array) -> tuple[Leaves, Leaves, Array]:
         return jax.tree.map(lambda *leaves: lax.select_n(index, *leaves), *candidates)
 
     def attempt(carry: tuple[Array, Array, Evaluation, Array]) -> tuple[Array, Array, Evaluation, Array]:
@@ -93,18 +100,21 @@ def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, different
     return objective.evaluate_whole(*candidate(jnp.minimum(found, start))) if differentiable else last, run
 
 
-def _best(problem: Problem, run: Run, last: Evaluation) -> tuple[Evaluation, Array]:
-    """The point with the lowest loss. It is called converged only if the rule holds there too."""
+def _best(problem: Problem, run: Run, last: Evaluation, end: History | None) -> tuple[Evaluation, Array]:
+    """The best point, by the loss or the monitored metric. It is called converged only if the rule holds there too."""
     assert run.best is not None
-    best, cause = problem.objective.evaluate_whole(run.best.params, run.best.step), run.state.cause
+    best, cause = problem.objective.evaluate_whole(*run.best.place), run.state.cause
     holds = problem.verdict(run.state.stop_state, problem.view(best)) == Cause.RULE_CONVERGED.value
     loses_verdict = (cause == Cause.RULE_CONVERGED.value) & ~holds
-    margin = _TIE * float(jnp.finfo(best.loss.dtype).eps) * jnp.abs(best.loss)
-    if run.reviews:  # A point that is no lower than the bottom of the bowl is the same minimum.
-        margin += 2 * run.reviews.gain.astype(margin.dtype)
-    margin = jnp.where(loses_verdict, margin, 0)
-    is_better = (run.best.loss + margin < last.loss) & (best.step != last.step)
-    best = best._replace(loss=run.best.loss)  # A second evaluation may round differently.
+    if problem.recorder and end and run.best_score is not None:
+        is_better = run.best_score < problem.recorder.score(end.metrics)
+    else:
+        margin = _TIE * float(jnp.finfo(best.loss.dtype).eps) * jnp.abs(best.loss)
+        if run.reviews:  # A point that is no lower than the bottom of the bowl is the same minimum.
+            margin += 2 * run.reviews.gain.astype(margin.dtype)
+        is_better = run.best.loss + jnp.where(loses_verdict, margin, 0) < last.loss
+        best = best._replace(loss=run.best.loss)  # A second evaluation may round differently.
+    is_better &= best.step != last.step
     return select(is_better, best, last), jnp.where(is_better & loses_verdict, Cause.KEPT_EARLIER.value, cause)
 
 
@@ -126,7 +136,8 @@ def _evidence(problem: Problem, run: Run, last: Evaluation, previous_loss: Array
     stride = norm([new - old for new, old in zip(run.state.point.params, run.previous, strict=True)])
     evidence |= {} if problem.has_minibatches else {"stride": stride}
     evidence["is_spent"] = (stride == 0) & (run.step > 0) if traits.has_schedule else jnp.bool_(False)
-    evidence["is_noisy"] = jnp.bool_(bool(problem.objective.streams))
+    evidence["is_noisy"] = jnp.bool_(problem.objective.is_noisy)
+    evidence["has_schedule"] = jnp.bool_(traits.has_schedule)
     evidence["searches"], evidence["decays"] = jnp.bool_(traits.searches), jnp.bool_(False)
     if traits.reads_params:
         state = problem.optimizer.init(problem.objective, last.params)

@@ -50,7 +50,7 @@ def review(problem: Problem, run: Run, x0: Leaves, thorough: bool = True) -> Run
     original, (problem, run, x0) = run, lax.stop_gradient((problem, run, x0))
     assert run.reviews is not None and problem.rule is not None
     objective, state, last = problem.objective, run.state, run.reviews
-    point = objective.evaluate_whole(state.point.params, run.step) if problem.has_minibatches else state.point
+    point = objective.evaluate_whole(*state.point.place) if problem.has_minibatches else state.point
     limits, x0 = Tolerances.of(point.params, point.loss), objective.project(x0)
     rtol = next((rule.rtol for rule, _ in rules.parts(problem.rule) if isinstance(rule, AtMinimum)), None)
     around = Landscape(objective, point, x0, _is_free(problem, run, point, x0), limits)
@@ -67,7 +67,7 @@ def review(problem: Problem, run: Run, x0: Leaves, thorough: bool = True) -> Run
     stop_state = problem.rule.update(state.stop_state, view) if problem.is_lazy else state.stop_state
     cause = problem.verdict(stop_state, view)
     # A run that stays where there is no gradient will not leave, whatever its optimizer counts.
-    is_stranded = is_stuck & (around.grad == 0).all() & (not objective.streams)
+    is_stranded = is_stuck & (around.grad == 0).all() & (not objective.is_noisy)
     cause = jnp.where((cause == Cause.RUNNING.value) & (is_cycle | is_stranded), Cause.REPEAT.value, cause)
     # A run that is far from any minimum waits longer for its next review.
     wait = jnp.where(finding.error <= 10 * limits.loose, run.step // 2 + 1, 3 * jnp.minimum(run.step, 2**29))

@@ -25,6 +25,7 @@ class Point:
     loss: Array
     grad: ArrayTree
     aux: ArrayTree
+    state: ArrayTree
     update_norm: Array | None  # The last update's length. Only built-in rules get it, if the optimizer may pause.
     finding: Finding | None  # What the costly check found. Only built-in rules get it, in a review.
     sign: int = static()  # -1 under maximize.
@@ -66,6 +67,10 @@ class Rule:
         """The state after a review. Only built-in rules ask for one."""
         return state
 
+    def observe(self, state: ArrayTree, score: Array) -> tuple[ArrayTree, Array]:
+        """The state after an evaluation of the monitored metric, and whether that alone ends the run."""
+        return state, jnp.bool_(False)
+
     def __or__(self, other: "Rule") -> "Rule":
         return Pair(self, other, needs_both=False) if isinstance(other, Rule) else NotImplemented
 
@@ -97,6 +102,13 @@ class Pair(Builtin):
         first, second = _pair(state)
         return self.first.revise(first, point), self.second.revise(second, point)
 
+    def observe(self, state: ArrayTree, score: Array) -> tuple[ArrayTree, Array]:
+        (first, a), (second, b) = (
+            self.first.observe(_pair(state)[0], score),
+            self.second.observe(_pair(state)[1], score),
+        )
+        return (first, second), a & b if self.needs_both else a | b
+
     def check(self, state: ArrayTree, point: Point) -> Check:
         first, second = _pair(state)
         a, b = self.first.check(first, point), self.second.check(second, point)
@@ -105,7 +117,7 @@ class Pair(Builtin):
 
 @node
 class Confirmed(Builtin):
-    """Under random keys one draw proves nothing: convergence or a stall must hold `times` times in a row."""
+    """Under noise one draw proves nothing: convergence or a stall must hold `times` times in a row."""
 
     rule: Rule
     times: int = static()
@@ -125,6 +137,10 @@ class Confirmed(Builtin):
     def revise(self, state: ArrayTree, point: Point) -> ArrayTree:
         inner, streak = _pair(state)
         return self.rule.revise(inner, point), streak
+
+    def observe(self, state: ArrayTree, score: Array) -> tuple[ArrayTree, Array]:
+        inner, ends = self.rule.observe(_pair(state)[0], score)
+        return (inner, _pair(state)[1]), ends
 
     def _count(self, inner: ArrayTree, streak: Array, point: Point) -> ArrayTree:
         return inner, jnp.where(_may_be_luck(self.rule.check(inner, point)), streak + 1, 0)
@@ -187,9 +203,10 @@ def traced(rule: Rule, point: Point, layout: Layout, aux: Structure[ArrayTree]) 
 
     def restore(bound: Leaves, point: Point) -> tuple[Rule, Point]:
         rule, fixed = structure.fill(bound)
-        params, grad, extra = map(jax.tree.leaves, (point.params, point.grad, point.aux))
-        trees = layout.tree(params, fixed), layout.params_tree(grad), aux.fill(extra)
-        return rule, Point(point.step, trees[0], point.loss, trees[1], trees[2], None, None, point.sign)
+        params, grad, extra, state = map(jax.tree.leaves, (point.params, point.grad, point.aux, point.state))
+        tree, state_tree, *_ = *layout.trees(params, state, fixed), None
+        trees = {"params": tree, "grad": layout.params_tree(grad), "aux": aux.fill(extra), "state": state_tree}
+        return rule, Point(step=point.step, loss=point.loss, **trees, update_norm=None, finding=None, sign=point.sign)
 
     def init(bound: Leaves, point: Point) -> Leaves:
         rule, point = restore(bound, point)

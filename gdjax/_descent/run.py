@@ -17,10 +17,15 @@ class Iterate(NamedTuple):
     step: Array
     params: Leaves
     loss: Array
+    model_state: Leaves
 
     @classmethod
     def of(cls, point: Evaluation) -> "Iterate":
-        return cls(point.step, point.params, point.loss)
+        return cls(point.step, point.params, point.loss, point.model_state)
+
+    @property
+    def place(self) -> tuple[Leaves, Leaves, Array]:
+        return self.params, self.model_state, self.step
 
 
 class Epochs(NamedTuple):
@@ -43,9 +48,11 @@ class Reviews(NamedTuple):
 class Run(NamedTuple):
     state: State
     previous: Leaves  # The parameters one step earlier, which a run that diverges returns.
+    previous_state: Leaves
     initial_loss: Array
     initial_grad_norm: Array
     best: Iterate | None = None
+    best_score: Array | None = None  # The monitored metric there, signed so that lower is better.
     cycle_snapshot: Leaves | None = None
     epochs: Epochs | None = None
     reviews: Reviews | None = None
@@ -69,7 +76,7 @@ class Run(NamedTuple):
         return self.with_cause(jnp.where(condition, cause.value, self.state.cause))
 
     def having_seen(self, point: Evaluation, is_finite: Array) -> "Run":
-        """The run with `point` as its best, if it keeps one and `point` is no worse."""
-        if self.best is None:
+        """The run with `point` as its best, if it keeps the one with the lowest loss and `point` is no worse."""
+        if self.best is None or self.best_score is not None:
             return self
         return self._replace(best=select(is_finite & (point.loss <= self.best.loss), Iterate.of(point), self.best))

@@ -39,6 +39,10 @@ class Cause(IntEnum):
     MEMORY = 16
     PENDING = 17  # The run showed a sign of convergence, and waits for a review.
     PENDING_REPEAT = 18  # It is caught in a cycle, and waits for its last review.
+    # These end a call. Like the time limit, they stand in a result and never in a run's state.
+    END_OF_STREAM = 19
+    ERROR = 20
+    TERMINATED = 21
 
 
 _NOT_STOPPED = {

@@ -1,8 +1,8 @@
 """From the user's `fun`, `grad`, `project` and `args` to an `Objective`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeGuard
 
 import chex
 import jax
@@ -14,7 +14,7 @@ from jax import Array
 from gdjax._descent.loss import Loss, Value, cut_up
 from gdjax._descent.objective import Objective
 from gdjax._inputs.arrays import is_rows, refuse_masked
-from gdjax._inputs.data import Minibatches, is_stream
+from gdjax._inputs.data import Keys, Loader, Minibatches, Stream, is_stream
 from gdjax._inputs.layout import Layout
 from gdjax._tracing.program import trace
 from gdjax._tracing.trees import Leaves, Structure, cast_like, example, fresh, is_array, is_numeric, split
@@ -32,35 +32,29 @@ def trace_objective(
     sign: int = 1,
 ) -> tuple[Objective, Structure[ArrayTree]]:
     """The objective, and the structure of `aux`."""
-    parts, args_def = jax.tree.flatten(_with_data_arrays(args), is_leaf=is_stream)
-    streams = [jax.tree.map(fresh, part) for part in parts if is_stream(part)]
-    inputs, structure = split((layout.fixed, [None if is_stream(part) else part for part in parts]), _is_data)
+    inputs, streams, unpack = take_args(args, layout)
     aux_structures: list[Structure[ArrayTree]] = []
 
-    def arguments(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> list[object]:
-        (fixed, filled), drawn = structure.fill(inputs), iter(draws)
-        values = (next(drawn) if arg is None else arg.array if isinstance(arg, _Concrete) else arg for arg in filled)
-        return [layout.tree(params, fixed), *jax.tree.unflatten(args_def, values)]
-
-    def value(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> Value:
-        loss, aux = _loss_and_aux(fun(*arguments(inputs, params, draws)), has_aux)
+    def value(inputs: Leaves, params: Leaves, state: Leaves, draws: list[ArrayTree]) -> Value:
+        arguments = unpack(inputs, params, state, draws)
+        loss, new_state, aux = read_returned(fun(*arguments), layout.takes_state, has_aux)
         aux_leaves, aux_structure = split(aux, is_numeric)
         aux_structures.append(aux_structure)
-        return loss if sign > 0 else -loss, aux_leaves
+        return loss if sign > 0 else -loss, (aux_leaves, layout.state_in((arguments[0], new_state)))
 
-    def both(inputs: Leaves, params: Leaves, draws: list[ArrayTree]) -> tuple[Value, Leaves]:
+    def both(inputs: Leaves, params: Leaves, state: Leaves, draws: list[ArrayTree]) -> tuple[Value, Leaves]:
         if grad is None:
-            return jax.value_and_grad(value, argnums=1, has_aux=True)(inputs, params, draws)
-        given = _like_params("grad", grad(*arguments(inputs, params, draws)), params, layout)
-        return value(inputs, params, draws), [sign * leaf for leaf in given]
+            return jax.value_and_grad(value, argnums=1, has_aux=True)(inputs, params, state, draws)
+        given = _like_params("grad", grad(*unpack(inputs, params, state, draws)), params, layout)
+        return value(inputs, params, state, draws), [sign * leaf for leaf in given]
 
     def trace_rows(sizes: list[int], for_gradient: bool = True) -> Loss:
         rows = iter(sizes)
-        draws = [_batch_of(s, next(rows)) if isinstance(s, Minibatches) else s.key for s in streams]
-        program = trace("fun", value, inputs, params, draws)
+        examples = inputs, params, layout.state, [_example_draw(stream, rows) for stream in streams]
+        program = trace("fun", value, *examples)
         if not for_gradient or (grad is None and not program.has_foreign_derivative):
             return Loss(program, has_gradient=False)
-        return Loss(trace("fun" if grad is None else "grad", both, inputs, params, draws), has_gradient=True)
+        return Loss(trace("fun" if grad is None else "grad", both, *examples), has_gradient=True)
 
     def projected(_: Leaves, params: Leaves) -> Leaves:
         assert project is not None
@@ -68,9 +62,27 @@ def trace_objective(
 
     sizes = [stream.size for stream in streams if isinstance(stream, Minibatches)]
     loss = trace_rows(sizes)
+    if (settled := layout.with_state_like(loss.outputs[1][1])) is not layout:
+        layout = settled
+        loss = trace_rows(sizes)
     whole_data = cut_up(loss, streams, trace_rows) if sizes else None
     projection = None if project is None else trace("project", projected, [], params)
-    return Objective(loss, streams, whole_data, projection, sign), aux_structures[-1]
+    state, places = list(map(fresh, layout.state)), range(len(params), len(params) + len(layout.state))
+    reads_state = bool(state) and not loss.program.sources()[0].isdisjoint(places)
+    return Objective(loss, streams, whole_data, projection, state, sign, reads_state), aux_structures[-1]
+
+
+def take_args(args: tuple[object, ...], layout: Layout) -> tuple[Leaves, list[Stream], Callable[..., list[object]]]:
+    """The arrays to trace, the streams, and a function that makes the user's arguments of them again."""
+    parts, args_def = jax.tree.flatten(_with_data_arrays(args), is_leaf=is_stream)
+    inputs, structure = split((layout.fixed, [None if is_stream(part) else part for part in parts]), _is_data)
+
+    def unpack(inputs: Leaves, params: Leaves, state: Leaves, draws: list[ArrayTree]) -> list[object]:
+        (fixed, filled), drawn = structure.fill(inputs), iter(draws)
+        values = (next(drawn) if arg is None else arg.array if isinstance(arg, _Concrete) else arg for arg in filled)
+        return [*layout.trees(params, state, fixed), *jax.tree.unflatten(args_def, values)]
+
+    return inputs, [jax.tree.map(fresh, part) for part in parts if is_stream(part)], unpack
 
 
 def as_tuple(args: object) -> tuple[object, ...]:
@@ -78,9 +90,12 @@ def as_tuple(args: object) -> tuple[object, ...]:
     return args if type(args) is tuple else (args,)
 
 
-def _batch_of(stream: Minibatches, rows: int) -> ArrayTree:
-    shapes = jax.tree.map(example, stream.data)
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), shapes)
+def _example_draw(stream: Stream, sizes: Iterator[int]) -> ArrayTree:
+    """What `fun` gets of the stream. Minibatches take their number of rows from `sizes`."""
+    if isinstance(stream, Keys):
+        return stream.key
+    rows, data = ((next(sizes),), stream.data) if isinstance(stream, Minibatches) else ((), stream.items)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape[1:]), example(leaf).dtype), data)
 
 
 def _is_data(leaf: object) -> bool:
@@ -93,6 +108,8 @@ def _with_data_arrays(args: tuple[object, ...]) -> tuple[object, ...]:
 
     def convert(arg: object) -> object:
         refuse_masked("args", arg)
+        if isinstance(arg, Loader):
+            raise TypeError("args: gdjax.stream feeds only the fun of a descent, outside jax.jit. Give one batch here.")
         if not is_rows(arg):
             return arg
         array = np.asarray(arg)
@@ -108,13 +125,29 @@ class _Concrete:
     array: np.ndarray
 
 
-def _loss_and_aux(returned: object, has_aux: bool) -> tuple[Array, ArrayTree]:
-    is_pair = isinstance(returned, tuple | list) and len(returned) == 2
-    if has_aux and not is_pair:
-        raise TypeError("With has_aux=True, fun must return a pair, (loss, aux).")
-    value, aux = cast(tuple[object, ArrayTree], returned if has_aux else (returned, None))
+def read_returned(returned: object, has_state: bool, has_aux: bool) -> tuple[Array, object, ArrayTree]:
+    """What `fun` returned, as the loss, the new state and `aux`."""
+
+    def is_pair(value: object) -> TypeGuard[tuple[object, ArrayTree]]:
+        return isinstance(value, tuple | list) and len(value) == 2
+
+    if not (has_state or has_aux):
+        return (
+            _as_loss(returned, ": pass has_aux=True if the second item is extra output" * is_pair(returned)),
+            None,
+            None,
+        )
+    if is_pair(returned) and has_state != has_aux:
+        return _as_loss(returned[0]), returned[1] if has_state else None, returned[1] if has_aux else None
+    if is_pair(returned) and is_pair(second := returned[1]):
+        return _as_loss(returned[0]), *second
+    given = " and ".join(["state"] * has_state + ["has_aux=True"] * has_aux)
+    wanted = "(new_state, aux)" if has_state and has_aux else "aux" if has_aux else "new_state"
+    raise TypeError(f"With {given}, fun must return a pair, (loss, {wanted}).")
+
+
+def _as_loss(value: object, mend: str = "") -> Array:
     if not is_numeric(value):
-        mend = ": pass has_aux=True if the second item is extra output" if is_pair and not has_aux else ""
         raise TypeError(f"fun must return a real scalar, not {type(value).__name__}{mend}.")
     loss = jnp.asarray(value)
     if loss.size != 1:
@@ -122,7 +155,7 @@ def _loss_and_aux(returned: object, has_aux: bool) -> tuple[Array, ArrayTree]:
     if not jnp.issubdtype(loss.dtype, jnp.floating):
         mend = "take jnp.real or jnp.abs" if jnp.iscomplexobj(loss) else "a count has no gradient"
         raise TypeError(f"fun must return a real floating-point scalar, not {loss.dtype}: {mend}.")
-    return loss.reshape(()), aux
+    return loss.reshape(())
 
 
 def _like_params(name: str, tree: object, params: Leaves, layout: Layout) -> Leaves:

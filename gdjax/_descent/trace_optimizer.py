@@ -42,7 +42,9 @@ def trace_optimizer(
 ) -> Optax:
     """Trace a transformation, or what a factory makes of `settings`. Swept settings are known only inside a lane."""
     bound, structure = split(settings, lambda leaf: isinstance(leaf, Swept))
-    examples, inputs = jax.tree.flatten(jax.tree.map(example, (bound, objective, point._replace(aux=[]))))
+    examples, inputs = jax.tree.flatten(
+        jax.tree.map(example, (bound, objective, point._replace(aux=[], next_state=[])))
+    )
     # Given plain numbers, one of optax's own factories captures nothing that could change, so it is traced only once.
     is_plain = all(isinstance(leaf, Swept | int | float) for leaf in jax.tree.leaves(settings))
     is_fixed = is_plain and optimizer is vars(optax).get(getattr(optimizer, "__name__", ""))
@@ -99,7 +101,7 @@ def _trace(
 
         def value_fn(tree: ArrayTree) -> Array:
             searches.append(True)
-            return objective.value_fn(point.step)(packing.pack(jax.tree.leaves(tree)))
+            return objective.value_fn(point)(packing.pack(jax.tree.leaves(tree)))
 
         def on_leaves(leaves: Leaves) -> Leaves:
             x, grad, old = leaves[:count], leaves[count : 2 * count], leaves[2 * count :]
@@ -136,7 +138,12 @@ _trace_once = functools.lru_cache(32)(_trace)
 
 
 def trace_schedule(schedule: Callable[[Array], Array]) -> Program[Array]:
-    return trace("learning_rate", lambda _, step: jnp.reshape(schedule(step), ()), [], STEP, lift_numbers=True)
+    bound, structure = split(schedule, lambda leaf: isinstance(leaf, Swept))
+
+    def rate(bound: Leaves, step: Array) -> Array:
+        return jnp.reshape(structure.fill(bound)(step), ())
+
+    return trace("learning_rate", rate, bound, STEP, lift_numbers=True)
 
 
 def is_transformation(value: object) -> TypeGuard[optax.GradientTransformation]:

@@ -16,7 +16,7 @@ from gdjax._descent import rules
 from gdjax._descent.criteria import GradNorm
 from gdjax._engine import digest
 from gdjax._engine.job import Job
-from gdjax._inputs.data import Minibatches, is_stream
+from gdjax._inputs.data import Minibatches, Window, is_stream
 from gdjax._results.version import __version__
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Code, Program
@@ -30,7 +30,8 @@ _COMMON = np.array([0, 0.5, -0.5, 1, 2, np.inf, -np.inf])
 
 def describe(job: Job) -> CallRecord:
     problem, args = job.problems[0], job.arguments["args"]
-    objective, rule = problem.objective, problem.rule
+    objective, rule, metrics = problem.objective, problem.rule, problem.recorder and problem.recorder.metrics
+    args = jax.tree.map(lambda arg: None if isinstance(arg, Window) else arg, args, is_leaf=is_stream)
     sizes = [arg.size for arg in jax.tree.leaves(args, is_leaf=is_stream) if isinstance(arg, Minibatches)]
     record: CallRecord = {
         "libraries": _libraries(),
@@ -41,6 +42,10 @@ def describe(job: Job) -> CallRecord:
         "hyperparams numbers": _numbers(job.arguments["hyperparams"]),
         "x0 digests": digest.digests(job.arguments["x0"]),
         "x0 shapes": _checksum([example(leaf).shape for leaf in jax.tree.leaves(job.arguments["x0"])]),
+        "state digests": digest.digests(objective.initial_state),
+        "monitor": str(job.monitor),
+        "record whole": str(problem.has_whole_rows),
+        "record digests": digest.digests(metrics.bound[len(job.layout.fixed) :] if metrics else []),
         "args digests": digest.digests(args),
         "args checksum": _checksum(
             [sizes, *(leaf for leaf in jax.tree.leaves(args) if type(leaf) in (int, bool, str))]

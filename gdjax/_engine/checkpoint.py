@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypedDict
 
 import jax
@@ -30,7 +31,14 @@ class Checkpoint(TypedDict):
     states: list[Fields]  # One for each optimizer. Each array has a row for each of its runs, in the grid's order.
 
 
-_BLAMED = {"params": "x0", "aux": "aux", "optimizer": "optimizer", "stop": "stop", "record": "record"}
+_BLAMED = {
+    "params": "x0",
+    "model_state": "state",
+    "aux": "aux",
+    "optimizer": "optimizer",
+    "stop": "stop",
+    "record": "record",
+}
 
 
 def _fields(run: Run) -> Fields:
@@ -38,9 +46,8 @@ def _fields(run: Run) -> Fields:
     (point, opt_state, stop_state, cause), epochs, reviews = run.state, run.epochs, run.reviews
 
     def iterate(prefix: str, kept: Iterate | None) -> dict[str, object]:
-        return (
-            {f"{prefix}_step": kept.step, f"{prefix}_params": kept.params, f"{prefix}_loss": kept.loss} if kept else {}
-        )
+        names = (f"{prefix}_{name}" for name in ("step", "params", "loss", "model_state"))
+        return dict(zip(names, kept, strict=True)) if kept else {}
 
     parts = {
         "step": point.step,
@@ -48,13 +55,17 @@ def _fields(run: Run) -> Fields:
         "loss": point.loss,
         "gradient": point.grad,
         "aux": point.aux,
+        "model_state": point.model_state,
+        "next_model_state": point.next_state,
         "optimizer": opt_state,
         "stop": stop_state,
         "cause": cause,
         "previous_params": run.previous,
+        "previous_model_state": run.previous_state,
         "start_loss": run.initial_loss,
         "start_grad_norm": run.initial_grad_norm,
         **iterate("best", run.best),
+        "best_score": run.best_score,
         "cycle": run.cycle_snapshot,
         **iterate("fallback", epochs.fallback if epochs else None),
         "top_speed": epochs and epochs.top_speed,
@@ -76,8 +87,19 @@ def capture(scheduler: Scheduler, record: CallRecord) -> Callable[[], Checkpoint
     return lambda: {"call": record, "states": [_fields(in_lane_order(parts)[1]) for parts in groups]}
 
 
-def restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome) -> None:
-    """Put the states of `earlier` in place of those that the scheduler has just begun with."""
+def restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome, path: Path | None = None) -> None:
+    """Put the states of `earlier`, which `path` may have held, in place of those that the scheduler has begun with."""
+    try:
+        _restore(scheduler, record, earlier)
+    except _Mismatch as reason:
+        mend = "Repeat the earlier call with a larger max_steps, or start a new run from x0=earlier.params."
+        if path is not None:
+            mend = f"To start anew, delete {path} or name another file."
+        raise ValueError(f"{'checkpoint' if path else 'resume'} does not fit this call: {reason}. {mend}") from None
+
+
+def _restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome) -> None:
+    _require(earlier.checkpoint is not None, "it holds no state to carry on from")
     job, saved = scheduler.job, jax.device_get(earlier.checkpoint)
     axes = getattr(earlier, "axes", {})
     is_same_grid = earlier.shape == job.grid.shape and list(axes) == list(job.grid.axes)
@@ -90,11 +112,13 @@ def restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome) -> None:
         saved = format_1.under_the_new_default(saved)
     argument = call_record.difference(saved["call"], record)
     _require(argument is None, f"{argument} differs")
-    if job.problems[0].has_minibatches and job.max_steps:
+    if job.problems[0].objective.whole_data and job.max_steps and not scheduler.feed:
         scheduler.advance(0, 1)  # The first step finds the start's loss.
     for group, fields in zip(scheduler.groups, saved["states"], strict=True):
         _restore_group(group, fields)
-        if saved["call"].get("libraries") != record["libraries"] and not group.problem.objective.streams:
+        if saved["call"].get("libraries") != record["libraries"] and not (
+            group.problem.objective.streams or group.problem.is_monitored
+        ):
             _check_saved_points(scheduler, group)
     if earlier.curves is not None:
         _restore_rows(scheduler, earlier.curves)
@@ -115,6 +139,7 @@ def _restore_group(group: Group, saved: Fields) -> None:
         (then,), (now,) = fields["start_loss"], fresh["start_loss"]
         is_same = np.isclose(then.astype(float), now.astype(float), jnp.finfo(now.dtype).eps ** 0.5, 0, equal_nan=True)
         is_known = (fields["step"][0] > 0) & (fresh["step"][0] > 0) if group.problem.has_minibatches else True
+        is_known &= group.problem.objective.window is None  # A loader may shuffle anew.
         _require(np.all(is_same, where=is_known), "fun, args or x0 differs, since the start has another loss")
         run = jax.tree.unflatten(jax.tree.structure(batch.run), [leaf for part in fields.values() for leaf in part])
         batch.store(run, [run.state.cause, run.step, (run.best or run.state.point).loss])
@@ -122,7 +147,7 @@ def _restore_group(group: Group, saved: Fields) -> None:
 
 def _check_saved_points(scheduler: Scheduler, group: Group) -> None:
     """Where the record cannot vouch for `fun`, another penalty may show only away from the start."""
-    for batch, losses in scheduler.run(group, "whole_loss", lambda batch: (batch, group.whole_loss(batch))):
+    for batch, losses in scheduler.run(group, "score", lambda batch: (batch, group.score(batch))):
         run = batch.fetch(batch.run)
         point, eps = run.state.point, float(jnp.finfo(losses.dtype).eps)
         with np.errstate(all="ignore"):  # Runs that failed hold NaN and inf.
@@ -173,9 +198,10 @@ def _shaped_like(model: list[np.ndarray], saved: list[np.ndarray], name: str) ->
     return shaped
 
 
+class _Mismatch(Exception):
+    """How the saved call differs from this one."""
+
+
 def _require(holds: bool | np.bool_, otherwise: str) -> None:
     if not holds:
-        raise ValueError(
-            f"resume does not fit this call: {otherwise}. Repeat the earlier call with a larger max_steps, "
-            "or start a new run from x0=earlier.params."
-        )
+        raise _Mismatch(otherwise)

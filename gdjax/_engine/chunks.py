@@ -44,7 +44,7 @@ class ChunkSizer:
             return math.inf
         # A pass over the whole data costs as much as an epoch of steps.
         passes = epochs.judges_every_epoch(problem) + (
-            problem.objective.epoch / problem.recorder.every if problem.recorder else 0
+            problem.objective.epoch / problem.recorder.every if problem.recorder and problem.has_whole_rows else 0
         )
         return (1 + passes) * profile.work * plan.width / (8 if plan.elementwise else 1) * _OPERATION_SECONDS
 

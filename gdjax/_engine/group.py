@@ -4,18 +4,21 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
 
 from gdjax._descent.history import History
 from gdjax._descent.newton import MOST_DENSE
+from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
 from gdjax._descent.run import Run
+from gdjax._engine import feed
 from gdjax._engine.batch import Batch, regroup
 from gdjax._engine.job import Job
 from gdjax._engine.machine import Machine
+from gdjax._inputs.data import Window
 from gdjax._lowering import compiled, strategy
 from gdjax._lowering.compiled import Progress, Signature, Stage
 from gdjax._lowering.strategy import Strategy
@@ -28,23 +31,46 @@ Rows = tuple[np.ndarray, History]  # New rows of history, and the lane of each.
 _BYTE_SECONDS = 5e-10  # Moving a byte of state takes about this long.
 
 
+class _Binding(NamedTuple):
+    """A problem's programs, and the arrays that its lanes share on each device."""
+
+    programs: compiled.Programs
+    shared: dict[jax.Device, Leaves]
+    window_places: list[int]  # Where a stream's window is among those.
+
+
 class Group:
     """The stages may run in any thread, once `compile` has been called for them."""
 
     def __init__(self, job: Job, index: int, machine: Machine) -> None:
         self.job, self.index, self.machine, self.problem = job, index, machine, job.problems[index]
-        definition, self._per_lane, shared = take_apart(self.problem)
-        self._shared = {device: jax.device_put(shared, device) for device in machine.devices}
-        signature = Signature.of(definition, self._per_lane, self._shared[machine.devices[0]], job.x0)
-        self.programs = compiled.programs(signature)
+        self.programs, self._shared, _ = binding = self._bind(self.problem)
+        self._per_lane, window = take_apart(self.problem)[1], self.problem.objective.window
+        self._bindings = {} if window is None else {feed.shapes(window): binding}
         size, workers = job.grid.size // len(job.problems), machine.workers * machine.processes
-        free_bytes, epoch = machine.free_bytes(), self.problem.objective.epoch
+        free_bytes, epoch = machine.free_bytes(), self.problem.objective.epoch * self.problem.has_minibatches
         self.plan = strategy.choose(self.programs.profile, size, machine.platform, workers, free_bytes, epoch)
         self.run_bytes = byte_count(self.programs.run)
         # A sweep that would crowd its devices waits in the host's memory, and visits them a batch at a time.
         self.spills = machine.platform != "cpu" and 3 * job.grid.size * self.run_bytes > workers * free_bytes
         self.batches: list[Batch] = []
         self.pace = 0.0  # The seconds for one step of one tile in the last chunk, or 0 before the first.
+
+    def _bind(self, problem: Problem) -> _Binding:
+        definition, per_lane, leaves = take_apart(problem)
+        shared = {device: jax.device_put(leaves, device) for device in self.machine.devices}
+        signature = Signature.of(definition, per_lane, shared[self.machine.devices[0]], self.job.x0)
+        window = set(map(id, jax.tree.leaves(problem.objective.window)))
+        return _Binding(compiled.programs(signature), shared, [i for i, x in enumerate(leaves) if id(x) in window])
+
+    def show(self, window: Window) -> None:
+        """Hand the stages these items of the stream. Items of a new shape, as in a short batch, get new programs."""
+        if (shapes := feed.shapes(window)) not in self._bindings:
+            self._bindings[shapes] = self._bind(self.job.problems_for(window)[self.index])
+        self.programs, self._shared, places = self._bindings[shapes]
+        for device, shared in self._shared.items():
+            for place, leaf in zip(places, jax.device_put(jax.tree.leaves(window), device), strict=True):
+                shared[place] = leaf
 
     @property
     def first_review(self) -> list[Stage]:
@@ -136,8 +162,8 @@ class Group:
     def review(self, stage: Stage, batch: Batch) -> None:
         self._update(stage, batch, batch.current, self._by_lane(self.job.x0, batch))
 
-    def whole_loss(self, batch: Batch) -> np.ndarray:
-        return batch.fetch(self._call("whole_loss", batch, batch.current)[0])
+    def score(self, batch: Batch) -> np.ndarray:
+        return batch.fetch(self._call("score", batch, batch.current)[0])
 
     def finish(self, batch: Batch) -> tuple[np.ndarray, Report]:
         x0 = self._by_lane(self.job.x0, batch)

@@ -1,6 +1,6 @@
 """What the engine is asked to run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ from chex import ArrayTree
 
 from gdjax._descent.problem import Problem
 from gdjax._inputs.axes import Grid
+from gdjax._inputs.data import Window
 from gdjax._inputs.layout import Layout
 from gdjax._tracing.trees import Leaves, Structure
 
@@ -16,12 +17,14 @@ from gdjax._tracing.trees import Leaves, Structure
 class Job:
     x0: Leaves
     problems: list[Problem]  # One for each optimizer.
+    problems_for: Callable[[Window], list[Problem]]  # The same, for a stream's items of another shape.
     optimizer_axis: str | None
     grid: Grid
     max_steps: int
     layout: Layout
     aux: Structure[ArrayTree]
     metrics: Structure[ArrayTree] | None
+    monitor: str | None
     arguments: Mapping[str, object]  # `x0`, `args`, `learning_rate` and `hyperparams`, for the record of the call.
 
     def lanes(self, problem: int) -> np.ndarray:

@@ -1,12 +1,15 @@
-"""What watches a long call: the progress bar, the callback, the time limit and Ctrl-C."""
+"""What watches a long call: the progress bar, the callback, the time limit, signals and errors."""
 
+import contextlib
 import math
 import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 from gdjax._descent.status import Cause
@@ -14,6 +17,7 @@ from gdjax._descent.status import Cause
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+_Handler = Callable[[int, FrameType | None], object] | int | None
 _QUIET_SECONDS = 2.0
 
 
@@ -25,10 +29,14 @@ class Summary(NamedTuple):
 
 
 class Monitor:
-    """Use it in a `with` block, during which Ctrl-C asks for a stop and a second one forces it."""
+    """Use it in a `with` block, during which Ctrl-C asks for a stop and a second one forces it.
 
-    def __init__(self, max_steps: int, progress: bool | None, time_limit: float | None) -> None:
-        self.callback: Callable[[bool], object] | None = None  # It is told whether the chunk was the last.
+    If it `catches_sigterm`, that asks for a stop too, and is raised again when the block ends.
+    """
+
+    def __init__(self, max_steps: int, progress: bool | None, time_limit: float | None, catches_sigterm: bool) -> None:
+        self.listeners: list[Callable[[bool], object]] = []  # Each is told whether the chunk was the last.
+        self.error: BaseException | None = None
         self._max_steps, started = max_steps, time.monotonic()
         self._deadline = started + (math.inf if time_limit is None else float(time_limit))
         if progress is None:
@@ -38,25 +46,44 @@ class Monitor:
             self._bar_time = -math.inf if progress else math.inf
         self._bar: tqdm | None = None
         self._asked = Cause.RUNNING
+        self._handlers: dict[int, _Handler] = {}  # The earlier handlers of the signals that are caught.
+        if threading.current_thread() is threading.main_thread():
+            # Raised at just any line, KeyboardInterrupt would leave states half written.
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                self._handlers[signal.SIGINT] = signal.default_int_handler
+            if catches_sigterm and (handler := signal.getsignal(signal.SIGTERM)) not in (signal.SIG_IGN, None):
+                self._handlers[signal.SIGTERM] = handler
 
     def __enter__(self) -> "Monitor":
-        # Raised at just any line, KeyboardInterrupt would leave states half written.
-        is_main = threading.current_thread() is threading.main_thread()
-        self._owns_signal = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if self._owns_signal:
-            signal.signal(signal.SIGINT, self._on_interrupt)
+        for number in self._handlers:
+            signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.callback = None  # It refers to the scheduler, whose buffers should not wait for the garbage collector.
-        if self._owns_signal:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.listeners = []  # They refer to the scheduler, whose buffers should not wait for the garbage collector.
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
         if self._bar is not None:
             self._bar.close()
+        if self._asked == Cause.TERMINATED:
+            if self.error is not None:  # The signal is about to end the process, and the failure must not go unseen.
+                traceback.print_exception(self.error)
+            signal.raise_signal(signal.SIGTERM)
 
     @property
     def was_interrupted(self) -> bool:
-        return self._asked == Cause.INTERRUPT
+        return self._asked in (Cause.INTERRUPT, Cause.TERMINATED)
+
+    @contextlib.contextmanager
+    def keeping_errors(self) -> Iterator[None]:
+        """An error inside asks for an orderly stop. The first is kept, to be raised once the work is safe."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if self.error is None:
+                self.error, self._asked = error, self._asked or Cause.ERROR
+            else:
+                self.error.add_note(f"After it, gdjax also met {error!r}.")
 
     def cause(self) -> Cause:
         """Why to stop now. With no reason it is `RUNNING`, which is false."""
@@ -65,17 +92,18 @@ class Monitor:
     def sync(self, summary: Callable[[], Summary], is_last: bool) -> None:
         if time.monotonic() >= self._bar_time:
             self._show(summary())
-        if self.callback is not None:
+        for listener in self.listeners:
             try:
-                if self.callback(is_last or bool(self.cause())):
-                    self._asked = self._asked or Cause.CALLBACK
+                with self.keeping_errors():
+                    if listener(is_last or bool(self.cause())):
+                        self._asked = self._asked or Cause.CALLBACK
             except KeyboardInterrupt:
                 self._asked = Cause.INTERRUPT
 
-    def _on_interrupt(self, *_: object) -> None:
-        if self.was_interrupted:
+    def _on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self.was_interrupted:
             raise KeyboardInterrupt
-        self._asked = Cause.INTERRUPT
+        self._asked = Cause.INTERRUPT if number == signal.SIGINT else Cause.TERMINATED
 
     def _show(self, summary: Summary) -> None:
         with warnings.catch_warnings(action="ignore"):  # tqdm warns that a notebook without widgets gets a text bar.

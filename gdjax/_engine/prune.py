@@ -14,7 +14,7 @@ class Halving:
 
     Args:
         first: The step of the first cut. Another follows each time the step count has grown by `1 / keep`.
-        keep: The share of the live runs that go on at a cut, ranked by loss.
+        keep: The share of the live runs that go on at a cut, ranked by loss or by the monitored metric.
     """
 
     first: int = 10

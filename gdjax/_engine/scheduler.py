@@ -16,12 +16,14 @@ from gdjax._descent.status import HAS_FAILED, STATUS_OF, Cause, Status
 from gdjax._engine import limits
 from gdjax._engine.batch import Batch, concatenate, in_lane_order
 from gdjax._engine.chunks import ChunkSizer
+from gdjax._engine.feed import Feed
 from gdjax._engine.group import Group, Rows
 from gdjax._engine.job import Job
 from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor, Summary
 from gdjax._engine.prune import Halving
 from gdjax._engine.rows import RowBuffer
+from gdjax._inputs.data import Window
 from gdjax._lowering.compiled import Stage
 
 T = TypeVar("T")
@@ -32,8 +34,9 @@ _REVIEW_SECONDS = 0.05
 class Scheduler:
     """One call's lanes, and the threads that work on them. Use it in a `with` block."""
 
-    def __init__(self, job: Job, machine: Machine, monitor: Monitor) -> None:
-        self.job, self.machine, self.monitor = job, machine, monitor
+    def __init__(self, job: Job, machine: Machine, monitor: Monitor, feed: Feed | None) -> None:
+        self.job, self.machine, self.monitor, self.feed = job, machine, monitor, feed
+        self._window = feed and feed.window
         self.groups = [Group(job, index, machine) for index in range(len(job.problems))]
         limits.check_grid(job.grid.shape, max(group.run_bytes for group in self.groups))
         problem = job.problems[0]
@@ -66,17 +69,19 @@ class Scheduler:
         """Run to the end. Returns what ended the lanes that were still running."""
         max_steps, until, has_advanced = self.job.max_steps, 0, False
         while True:
-            self._review(is_urgent=all(batch.clock >= until for batch in self.batches))
-            now = min(self.machine.gather(min([max_steps, *(batch.clock for batch in self.batches)])))
+            # A lane that waited for its review would fall behind the items of a stream.
+            self._review(is_urgent=bool(self.feed) or all(batch.clock >= until for batch in self.batches))
+            now = self._now()
             if has_advanced:
                 self.monitor.sync(self._summary, is_last=now == max_steps)
             if now == max_steps:
                 return Cause.BUDGET
-            if cause := max(self.machine.gather(self.monitor.cause() or self._history_is_full())):
+            if cause := max(self.machine.gather(self.monitor.cause() or self._history_is_full() or self._fetch(now))):
                 return cause
             has_advanced = not (prune and prune.next_cut(now - 1) == now and self._cut(prune, now))
             if has_advanced:
                 until = min(prune.next_cut(now), max_steps) if prune else max_steps
+                until = min(until, *self.machine.gather(self.feed.end)) if self.feed else until
                 self.advance(now, until)
 
     def advance(self, now: int, until: int) -> None:
@@ -100,6 +105,10 @@ class Scheduler:
 
     def report(self) -> tuple[Report, Log | None]:
         """The report on all lanes, in the grid's order, and their history."""
+        if self.feed:  # All runs are judged on one item: the next that any would have used.
+            step = min(self._now(), max(self.machine.gather(max(int(batch.step.max()) for batch in self.batches))))
+            self._fetch(step - 1)
+            self._show(self.feed.usual.only(step))
         mine = [part for group in self.groups for part in self.run(group, "finish", group.finish)]
         report = in_lane_order(self.machine.gather_lists(mine))[1]
         if report.end is None:
@@ -134,6 +143,26 @@ class Scheduler:
             wait(helpers)
         return results + [result for helper in helpers for result in helper.result()]
 
+    def _now(self) -> int:
+        """The step of the live lane that is furthest behind, or `max_steps` if there is none."""
+        return min(self.machine.gather(min([self.job.max_steps, *(batch.clock for batch in self.batches)])))
+
+    def _fetch(self, step: int) -> Cause:
+        """Put the stream's item for `step` on the devices, or say why that cannot be done."""
+        if self.feed is None:
+            return Cause.RUNNING
+        with self.monitor.keeping_errors():
+            if self.feed.seek(step, self.monitor.cause):
+                self._show(self.feed.window)
+                return Cause.RUNNING
+        return self.monitor.cause() or Cause.END_OF_STREAM
+
+    def _show(self, window: Window) -> None:
+        if window is not self._window:
+            for group in self.groups:
+                group.show(window)
+            self._window = window
+
     def _review(self, is_urgent: bool) -> None:
         """Check the lanes that are pending. They wait a little for each other, since a review takes whole tiles."""
         if not is_urgent and time.monotonic() < self._next_review:
@@ -150,14 +179,16 @@ class Scheduler:
         if any(self.machine.gather(any(is_past))):
             return False
 
-        def live_losses(group: Group, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-            losses = group.whole_loss(batch) if group.problem.has_minibatches else batch.loss  # Not a batch's loss.
-            return batch.lanes[batch.live], losses[batch.live]
+        problem = self.job.problems[0]
+        is_known = not (problem.has_minibatches or problem.is_monitored)  # The last batch's loss says too little.
+
+        def live_scores(group: Group, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+            return batch.lanes[batch.live], (batch.loss if is_known else group.score(batch))[batch.live]
 
         mine = []
         for group in self.groups:
-            stage: Stage = "whole_loss" if group.problem.has_minibatches else "advance"
-            mine += self.run(group, stage, functools.partial(live_losses, group), lambda batch: batch.busy_tiles > 0)
+            stage: Stage = "advance" if is_known else "score"
+            mine += self.run(group, stage, functools.partial(live_scores, group), lambda batch: batch.busy_tiles > 0)
         lanes, losses = in_lane_order(self.machine.gather_lists(mine))
         is_loser = np.zeros(self.job.grid.size, bool)
         is_loser[lanes[prune.losers(losses.astype(float))]] = True

@@ -27,7 +27,8 @@ def over(values: object, name: str | None = None) -> Over:
     """Mark an axis of a sweep. The axes of a call form a grid, with one run at each point.
 
     Args:
-        values: A list, an array, or a pytree whose leaves have the axis in front. For `optimizer`, a dict by label.
+        values: A list, an array, or a pytree whose leaves have the axis in front. For `optimizer` and
+            `schedule`, a dict by label.
         name: What to call the axis in results. Axes that are given one name move together.
     """
     if name is not None and not isinstance(name, str):
@@ -92,6 +93,14 @@ class Grid:
         names = (f"{default}.{jax.tree_util.keystr(path, simple=True)}".lstrip(".") for path, _ in children)
         return jax.tree.unflatten(treedef, map(self.mark, (child for _, child in children), names))
 
+    def choices(self, default: str, value: object, sample: str) -> tuple[list[object], str | None]:
+        """The functions or objects that an argument offers, and their axis if it is an `over` of them by label."""
+        if not isinstance(value, Over):
+            return [value], None
+        if not isinstance(value.values, dict) or not all(isinstance(label, str) for label in value.values):
+            raise TypeError(f"{default}: `over` takes a dict of labels, such as {sample}.")
+        return list(value.values.values()), self.add(value.name, default, list(value.values), len(value.values))
+
     def add(self, name: str | None, default: str, values: object, size: int) -> str:
         if not self.is_sweep:
             raise TypeError(f"{default} is an `over`, but this call makes one run: call gdjax.sweep instead.")
@@ -107,7 +116,7 @@ class Grid:
                 f"Axes named {name!r} move together, but have {self.sizes[name]} and {size} values: "
                 "give them one length, or different names to form a grid."
             )
-        if name not in self.axes or default == "optimizer":  # Labels say more than what moves with them.
+        if name not in self.axes or default in ("optimizer", "schedule"):  # Labels say more than what moves with them.
             self.axes[name], self.roles[name] = values, default.split(".")[0]
         return name
 

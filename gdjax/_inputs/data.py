@@ -1,5 +1,8 @@
 """Arguments that change at every step. Each is a pure function of the step number, so a resumed run needs no state."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +48,33 @@ class Minibatches:
         return jax.tree.map(lambda leaf: leaf[rows], self.data)
 
 
-Stream = Keys | Minibatches
+@node
+class Window:
+    """The items of a loader that are at hand. Any step outside `low` to `high` gets the nearest of those."""
+
+    items: ArrayTree  # Each leaf has a row for each step, from step `first` on.
+    first: Array
+    low: Array
+    high: Array
+
+    def at(self, step: Array) -> ArrayTree:
+        return jax.tree.map(lambda leaf: leaf[jnp.clip(step, self.low, self.high) - self.first], self.items)
+
+    def only(self, step: int) -> "Window":
+        """The window that gives the item of `step` at every step."""
+        nearest = checks.as_leaf(np.int32(np.clip(step, self.low, self.high)))
+        return replace(self, low=nearest, high=nearest)
+
+
+@dataclass(eq=False)
+class Loader:
+    """What `stream` returns. A call puts a `Window` in its place."""
+
+    source: Iterable[object]
+    was_read: bool = False
+
+
+Stream = Keys | Minibatches | Window
 
 
 def minibatches(data: object, size: int, key: PRNGKey | Over) -> Minibatches:
@@ -74,6 +103,26 @@ def keys(key: PRNGKey | Over) -> Keys:
         key: The PRNG key that they are derived from, or an `over` of keys.
     """
     return Keys(_checked_key(key))
+
+
+def stream(iterable: Iterable[object]) -> Loader:
+    """Inside `args`: hand `fun` the next item of a generator or a data loader at each step.
+
+    Items are fetched ahead, and each is read once for all runs. The end of the items stops the runs, and the
+    reported loss is that of one item. A resumed call starts the iterable anew, and skips the items that were used.
+
+    Args:
+        iterable: Any iterable of batches. A batch is an array, or a pytree of arrays.
+    """
+    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+        mend = ": call it" if callable(iterable) else ""
+        raise TypeError(f"stream takes an iterable of batches, not a {type(iterable).__name__}{mend}.")
+    return Loader(iterable)
+
+
+def refuse_iterators(args: object) -> None:
+    if any(isinstance(arg, Iterator) for arg in jax.tree.leaves(args, is_leaf=lambda arg: isinstance(arg, Iterator))):
+        raise TypeError("args holds an iterator, of which fun would see one item only: wrap it in gdjax.stream.")
 
 
 def is_stream(value: object) -> bool:

@@ -1,7 +1,8 @@
-"""Which leaves of `x0` are parameters, and how the user's tree is put together again."""
+"""Which leaves of `x0` are parameters and which are state, and how the user's trees are put together again."""
 
 import functools
 import itertools
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
@@ -12,16 +13,20 @@ import numpy as np
 from chex import ArrayTree
 from jax import Array
 
-from gdjax._inputs.arrays import is_numbers, with_arrays
+from gdjax._inputs import models
+from gdjax._inputs.arrays import as_array, is_numbers, is_rows, with_arrays
 from gdjax._tracing.packing import Packing
 from gdjax._tracing.trees import (
     Leaves,
     Structure,
+    by_path,
     example,
     is_array,
     is_key,
+    is_numeric,
     is_traced,
-    partition,
+    partition_by,
+    split,
     values_of,
     with_values,
 )
@@ -31,23 +36,55 @@ _LARGEST_TO_PACK = 2**14  # Copying a larger leaf in and out of a pack would cos
 
 @dataclass(frozen=True)
 class Layout:
-    """How the kernel's parameters, which are packed, form the user's tree."""
+    """How the kernel's parameters, which are packed, and its model state form the user's trees."""
 
-    structure: Structure[ArrayTree]
+    structure: Structure[tuple[ArrayTree, ...]]  # Of `(x0,)`, or of `(x0, state)`.
     packing: Packing
-    fixed: Leaves  # The arrays that are no parameters: masks, PRNG keys and their counters.
+    fixed: Leaves  # The arrays that never change, such as masks.
+    state: Leaves  # The model state at the start: that inside `x0`, and then `state`.
 
-    def tree(self, params: Iterable[Array], fixed: Leaves) -> ArrayTree:
-        """The tree as the user gave it."""
-        return self.structure.fill(self.packing.unpack(params), fixed)
+    def trees(self, params: Iterable[Array], state: Leaves, fixed: Leaves) -> tuple[ArrayTree, ...]:
+        """What `fun` gets before `args`: `x0` as the user gave it, and `state` if there is one."""
+        return self.structure.fill(self.packing.unpack(params), state, fixed)
 
     def params_tree(self, params: Iterable[Array]) -> ArrayTree:
         """The user's tree with None for all that is no parameter, as optax needs it."""
         return self.params_structure.fill(self.packing.unpack(params))
 
+    @property
+    def takes_state(self) -> bool:
+        return len(self.structure.treedef.children()) > 1
+
     @functools.cached_property
     def params_structure(self) -> Structure[ArrayTree]:
-        return self.structure.only(0)
+        return self.structure.only(0).first()
+
+    def state_in(self, trees: tuple[object, ...]) -> Leaves:
+        """The model state after a call of `fun`, from the `x0` that it may have changed and the state it returned."""
+        if not self.state and not self.takes_state:
+            return []
+        wanted = by_path(self.structure.only(1).fill(self.state))
+        # A list of numbers became one array, and so does a list that comes back in its place.
+        found = by_path(trees) | ({"1": jnp.asarray(trees[1])} if "1" in wanted and type(trees[1]) is list else {})
+        extra = [path for path in by_path(trees[1:]) if f"1{path[1:]}" not in wanted and "1" not in found]
+        if extra or wanted.keys() - found.keys():
+            raise TypeError("fun must return a new state with the structure of state, and keep that of a model.")
+        leaves, _ = split([jnp.asarray(found[path]) for path in wanted])
+        for path, new, old in zip(wanted, leaves, map(example, self.state), strict=True):
+            if new.shape != old.shape:
+                name = ("x0" if path[0] == "0" else "state") + path[1:]
+                raise TypeError(f"fun must keep the shape of {name}, {old.shape}, but made it {new.shape}.")
+        return leaves
+
+    def with_state_like(self, returned: Leaves) -> "Layout":
+        """The layout in which whole numbers of the state have the type that `fun` returns for them, such as float."""
+
+        def promoted(old: Array, new: Array) -> Array:
+            is_lost = not jnp.issubdtype(old.dtype, jnp.inexact) and old.dtype != new.dtype
+            return with_values(old, values_of(old).astype(new.dtype)) if is_lost else old
+
+        state = list(map(promoted, self.state, returned))
+        return self if all(map(operator.is_, state, self.state)) else replace(self, state=state)
 
 
 def packed(params: Leaves, layout: Layout, labels: Sequence[int]) -> tuple[Leaves, Layout]:
@@ -67,39 +104,47 @@ def packed(params: Leaves, layout: Layout, labels: Sequence[int]) -> tuple[Leave
     return [with_values(leaves[0], pack) for leaves, pack in packs], replace(layout, packing=packing)
 
 
-def lay_out(x0: object) -> tuple[Leaves, Layout]:
+def lay_out(x0: object, state: object = None) -> tuple[Leaves, Layout]:
     """The parameters of `x0` as floating-point leaves, and the way back."""
 
     def convert(leaf: object) -> object:
-        if _is_equinox(leaf):
+        if models.is_equinox(leaf):  # Its Python numbers are settings, such as a dropout rate, and not parameters.
             return leaf
         if isinstance(leaf, int | float | complex) and not isinstance(leaf, bool):
             return np.asarray(leaf if isinstance(leaf, complex) else float(leaf))
         return with_arrays("x0", leaf)
 
-    tree = jax.tree.map(convert, x0, is_leaf=lambda part: _is_equinox(part) or is_numbers(part))
+    tree = jax.tree.map(convert, x0, is_leaf=lambda part: models.is_equinox(part) or is_numbers(part))
+    state = jax.tree.map(_as_state, state, is_leaf=is_rows)
     # Beside other numbers, uint32 arrays are old-style PRNG keys or their counters.
     is_model = any(is_key(a) or a.dtype not in (bool, np.uint32) for a in jax.tree.leaves(tree) if is_array(a))
     fixed_types = (bool, np.uint32) if is_model else (bool,)
 
-    def is_param(leaf: object) -> bool:
-        return is_array(leaf) and not is_key(leaf) and leaf.dtype not in fixed_types
+    def group(leaf: object, is_state: bool) -> int | None:
+        if not is_array(leaf):
+            return None
+        return 1 if is_state else 2 if is_key(leaf) or leaf.dtype in fixed_types else 0
 
-    (params, fixed), structure = partition(tree, is_param, is_array)
+    trees = (tree,) if state is None else (tree, state)
+    is_state = itertools.chain(models.carried_leaves(tree), itertools.repeat(True))
+    (params, carried, fixed), structure = partition_by(trees, list(map(group, jax.tree.leaves(trees), is_state)), 3)
     if not any(example(leaf).size for leaf in params):
         raise TypeError(
             "x0 holds no numbers: give a number, an array, or a pytree of them. "
             "A dataclass needs jax.tree_util.register_dataclass."
         )
     packing = Packing(tuple((example(leaf).shape,) for leaf in params))
-    return [with_values(leaf, _as_float(values_of(leaf))) for leaf in params], Layout(structure, packing, fixed)
+    layout = Layout(structure, packing, fixed, carried)
+    return [with_values(leaf, _as_float(values_of(leaf))) for leaf in params], layout
+
+
+def _as_state(leaf: object) -> object:
+    if not (is_numeric(leaf) or is_rows(leaf)) or is_key(leaf):
+        return leaf
+    array = values_of(as_array("state", leaf))
+    return with_values(cast(Array, leaf), array.astype(jax.dtypes.canonicalize_dtype(array.dtype)))
 
 
 def _as_float(array: Array) -> Array:
     dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float
     return cast(Array, array if is_traced(array) else np.asarray(array)).astype(jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _is_equinox(value: object) -> bool:
-    """In an Equinox module, Python numbers are settings, such as a dropout rate, and not parameters."""
-    return any(base.__module__.startswith("equinox.") for base in type(value).__mro__)

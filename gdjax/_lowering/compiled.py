@@ -19,7 +19,7 @@ from gdjax._lowering.tile import ProblemDef, Tile
 from gdjax._tracing.program import full_precision
 from gdjax._tracing.trees import Leaves, byte_count, example
 
-Stage = Literal["begin", "advance", "quick_review", "review", "whole_loss", "finish"]  # The methods of `Tile`.
+Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish"]  # The methods of `Tile`.
 _Options = dict[str, str | int]
 
 CACHED_PROBLEMS = 32
@@ -98,7 +98,7 @@ class Programs:
 
         signature, place = self.signature, jax.sharding.make_single_device_sharding(device)
         per_lane, x0, run = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.run))
-        inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "whole_loss": (run,)}.get(stage, (run, x0))
+        inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "score": (run,)}.get(stage, (run, x0))
         changes_state = stage in ("advance", "quick_review", "review")
         if "review" in stage:  # These are large, and XLA compiles separate kernels sooner than one.
             plan = replace(plan, one_kernel=False)

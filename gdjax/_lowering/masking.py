@@ -26,7 +26,8 @@ def step(
         point=run.state.point._replace(step=run.step if now is None else now), opt_state=opt_state
     )
     moved = guarded.step(masked, run._replace(state=state))
-    # The parameters are masked already. Without noise, so are the loss and the gradient that follow from them.
+    # The parameters are masked already. Without noise or state, so are the loss and the gradient that follow from them.
     new, old = moved.state.point, run.state.point
-    point = old._replace(params=new.params) if problem.objective.streams else new._replace(step=old.step)
+    is_steady = not (problem.objective.streams or old.model_state)
+    point = new._replace(step=old.step) if is_steady else old._replace(params=new.params)
     return select(moves, moved, run._replace(state=run.state._replace(point=point)))

@@ -32,8 +32,8 @@ _Value = Array | _Flipped
 
 @node
 class _RowsLastLoss(Loss):
-    def __call__(self, params: Leaves, draws: Sequence[ArrayTree]) -> tuple[Value, Leaves]:
-        program, shapes = jax.make_jaxpr(lambda: Loss.__call__(self, params, draws), return_shape=True)()
+    def __call__(self, params: Leaves, model_state: Leaves, draws: Sequence[ArrayTree]) -> tuple[Value, Leaves]:
+        program, shapes = jax.make_jaxpr(lambda: Loss.__call__(self, params, model_state, draws), return_shape=True)()
         return jax.tree.unflatten(jax.tree.structure(shapes), map(_plain, _run(program, [])))
 
 

@@ -48,13 +48,13 @@ class Strategy:
         return replace(self, width=width)
 
 
-def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes: int, epoch: int = 1) -> Strategy:
-    """`free_bytes` is what one worker may use, and `epoch` is the steps that a pass over the whole data is worth."""
+def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes: int, epoch: int = 0) -> Strategy:
+    """`free_bytes` is what one worker may use, and `epoch` is the batches in the whole data, if there are any."""
     share = math.ceil(lanes / workers)
-    strategy = _for_cpu(profile, lanes, share, epoch > 1) if platform == "cpu" else _for_gpu(profile, share, free_bytes)
+    strategy = _for_cpu(profile, lanes, share, epoch > 0) if platform == "cpu" else _for_gpu(profile, share, free_bytes)
     most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
     rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 2), most_rows)
-    is_brief = platform == "cpu" and lanes * profile.work * epoch <= _BRIEF_WORK
+    is_brief = platform == "cpu" and lanes * profile.work * max(epoch, 1) <= _BRIEF_WORK
     return replace(strategy, rows=rows, brief_ends=is_brief)
 
 

@@ -62,11 +62,16 @@ class Tile:
         stop_state, cause, memory = lax.cond(run.is_pending.any(), reviewed, lambda: verdict(run))
         return run._replace(state=run.state._replace(stop_state=stop_state, cause=cause), reviews=memory), None
 
-    def whole_loss(self, run: Run) -> Array:
-        def loss(problem: Problem, run: Run) -> Array:
-            return problem.objective.evaluate_whole(run.state.point.params, run.step).loss
+    def score(self, run: Run) -> Array:
+        """The monitored metric, or else the loss on the whole data."""
 
-        return self._outward(self._each(loss, self._inward(run)))
+        def one(problem: Problem, run: Run) -> Array:
+            point, recorder = run.state.point, problem.recorder
+            if recorder and recorder.metrics and problem.is_monitored:
+                return recorder.score(recorder.metrics(point.params, point.model_state))
+            return problem.objective.evaluate_whole(*point.place).loss
+
+        return self._outward(self._each(one, self._inward(run)))
 
     def finish(self, run: Run, x0: Leaves) -> Report:
         return self._outward(self._each(report.report, *self._inward((run, x0))))
@@ -80,8 +85,9 @@ class Tile:
         run, problem = self._inward(run), self.problem
         now = jnp.minimum(jnp.min(run.step, where=run.running, initial=2**31 - 1), until)
         last = now + jnp.minimum(length, until - now)
-        # Rows that come at every step, and cost no pass over the data, are written without a sync.
-        has_quick_rows = problem.recorder is not None and problem.recorder.every == 1 and not problem.has_minibatches
+        # Rows that come at every step, and that nothing judges or must evaluate, are written without a sync.
+        has_quick_rows = problem.recorder is not None and problem.recorder.every == 1
+        has_quick_rows &= not (problem.has_minibatches or problem.is_monitored)
 
         def next_sync(step: Array, limit: Array) -> Array:
             return step + jnp.minimum(guarded.steps_to_sync(problem, step, not has_quick_rows), limit - step)

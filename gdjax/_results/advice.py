@@ -36,6 +36,8 @@ def on_budget(result: "Result") -> str:
         return _DECAY
     if _rise(result, "start_loss") > 0:
         return "The loss ended worse than it began: try a smaller learning rate."
+    if evidence.get("is_noisy") and evidence.get("has_schedule"):
+        return "If the loss still falls, give more steps and a longer schedule."
     if evidence.get("is_noisy"):
         return "If the loss still falls, resume with a larger max_steps. Only a decaying rate gets below the noise."
     if _rise(result, "previous_loss") > 16 * _precision(result).eps:

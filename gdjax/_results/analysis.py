@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeGuard, TypeVar, cast
 import jax
 import numpy as np
 
+from gdjax._descent.history import find_metric, named_metrics
 from gdjax._descent.status import Status
 from gdjax._inputs import checks
 from gdjax._results.result import Outcome
@@ -43,14 +44,30 @@ def along(values: T, at: int | np.integer | slice) -> T:
     return cast(T, values[at]) if is_labels(values) else map_arrays(lambda leaf: leaf[at], values)
 
 
-def scores(runs: Outcome) -> np.ndarray:
-    """The losses, signed so that lower is better, and infinite for the runs that failed."""
-    return np.where(runs.failed, np.inf, np.asarray(runs.loss).astype(float) * (-1 if runs.maximized else 1))
+def measure(runs: Outcome, by: str | None = None, argument: str = "by") -> tuple[str, np.ndarray, int]:
+    """The name and the values of the loss or of a metric, and the sign that makes lower better."""
+    by = by or runs.monitor or "loss"
+    if by == "loss":
+        return by, np.asarray(runs.loss).astype(float), -1 if runs.maximized else 1
+    if runs.metrics is None:
+        raise ValueError(f"{argument} must be 'loss' or 'steps', not {by!r}: these runs recorded no metrics.")
+    by = runs.monitor if runs.monitor == f"-{by}" else by  # The call has said which way is better.
+    values, sign = find_metric(argument, by, runs.metrics, lambda leaf: np.size(leaf) == np.size(runs.cause))
+    return by.removeprefix("-"), np.asarray(values).astype(float).reshape(runs.shape), sign
+
+
+def scores(runs: Outcome, by: str | None = None) -> np.ndarray:
+    """The values of `measure`, signed so that lower is better, and infinite for the runs that failed."""
+    _, values, sign = measure(runs, by)
+    return np.where(runs.failed | np.isnan(values), np.inf, sign * values)
 
 
 def far_worse(runs: "Sweep") -> np.ndarray:
     """The runs that converged at a far worse loss than another run on the same data reached, as dead networks do."""
-    losses, start = scores(runs), np.asarray(runs.evidence["start_loss"]).astype(float) * (-1 if runs.maximized else 1)
+    losses, start = (
+        scores(runs, "loss"),
+        np.asarray(runs.evidence["start_loss"]).astype(float) * (-1 if runs.maximized else 1),
+    )
     alike = tuple(i for i, name in enumerate(runs.axes) if (name, "args") not in runs.roles)
     best = np.fmin.reduce(losses, alike, keepdims=True)
     with np.errstate(invalid="ignore"):
@@ -104,7 +121,7 @@ def clusters(runs: "Sweep", tol: float) -> list[np.ndarray]:
     """The converged lanes in groups, best first. Each group is the best lane left, and all within `tol` of it."""
     tol = float(checks.real("tol", tol))
     lanes = np.flatnonzero(runs.converged)
-    lanes = lanes[np.argsort(scores(runs).ravel()[lanes], kind="stable")]
+    lanes = lanes[np.argsort(scores(runs, "loss").ravel()[lanes], kind="stable")]
     rows = as_rows(runs.params, runs.cause.size)[lanes]
     # Along any one direction, neighbours are at most tol apart, so only a window of the sorted rows can hold them.
     direction = np.random.default_rng(0).normal(size=rows.shape[1])
@@ -132,6 +149,8 @@ def table(runs: "Sweep") -> "DataFrame":
     results = {name: np.ravel(getattr(runs, name)) for name in ("loss", "grad_norm", "steps", "converged")}
     results["loss"] = results["loss"].astype(float) if results["loss"].itemsize < 4 else results["loss"]
     results["status"] = np.array(names, object)[runs.status.ravel()]
+    for name, metric in named_metrics(runs.metrics).items():
+        results |= _columns(name, metric, len(runs.shape))
     for name in ("params", "aux"):
         results |= _columns(name, getattr(runs, name), len(runs.shape))
     columns = {}

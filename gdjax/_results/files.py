@@ -12,6 +12,9 @@ _KEYS = {
     "loss": "loss",
     "grad_norm": "grad_norm",
     "aux": "aux",
+    "state": "state",
+    "metrics": "metrics",
+    "monitor": "monitor",
     "steps": "steps",
     "cause": "cause",
     "evidence": "evidence",
@@ -45,6 +48,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, object]:
     if isinstance(history := content["history"], dict):
         rows = _history(history["rows"])
         content["history"] = Log(history["run_numbers"], rows, _history(history["ends"])) if "ends" in history else rows
+    content = dict.fromkeys(("state", "metrics", "monitor")) | content
     return {name: content[key] for name, key in _KEYS.items() if key in content}
 
 

@@ -40,7 +40,10 @@ _FIXED = {
     Cause.TIME_LIMIT: f"The time limit ended the run. {_RESUME}",
     Cause.CALLBACK: f"The callback ended the run. {_RESUME}",
     Cause.INTERRUPT: f"Ctrl-C ended the run. {_RESUME}",
-    Cause.PRUNED: "Pruned: other runs had a better loss at this step.",
+    Cause.TERMINATED: f"SIGTERM ended the run. {_RESUME}",
+    Cause.ERROR: f"An exception ended the run. {_RESUME}",
+    Cause.END_OF_STREAM: "The stream has no more items. For more epochs, give it a generator that repeats the data.",
+    Cause.PRUNED: "Pruned: other runs were doing better at this step.",
     Cause.MEMORY: "The history filled the memory. Record less often with gdjax.Record(every=...).",
 }
 
@@ -90,6 +93,7 @@ def describe(result: "Result") -> str:
         "loss": f"{float(result.loss):.6g}",
         "grad_norm": f"{float(result.grad_norm):.3g}",
         "params": brief(result.params),
+        **({"metrics": brief(result.metrics)} if result.metrics is not None else {}),
         **({"setting": settings(result.setting, result.index)} if result.setting else {}),
     }
     table = [f"  {name:<10} {text}" for name, text in lines.items()]

@@ -22,20 +22,23 @@ _Static = tuple[Structure[dict[str, object]], tuple[tuple[str, tuple[str, ...]],
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Outcome:
-    """The fields that one run and a sweep share. `params`, `loss`, `grad_norm` and `aux` describe one point.
+    """The fields that one run and a sweep share. Those from `params` to `metrics` describe one point.
 
     The numbers are NumPy's, except under a JAX transformation.
     """
 
     params: ArrayTree
+    state: ArrayTree
     loss: np.ndarray
     grad_norm: np.ndarray
     aux: ArrayTree
+    metrics: ArrayTree
     steps: np.ndarray
     cause: np.ndarray  # A `Cause`, which is finer than the status.
     evidence: dict[str, np.ndarray]  # The numbers behind the message.
     rules: tuple[str, ...]
     maximized: bool
+    monitor: str | None
     curves: History | Log | None
     checkpoint: Mapping[str, object] | None  # What `resume` needs.
 

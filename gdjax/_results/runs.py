@@ -69,22 +69,26 @@ class Sweep(Outcome):
         """One run as a `Result`, or a part of the grid as a `Sweep`. An optimizer may go by its label."""
         full = self._full_index(index)
         picked = {name: analysis.along(values, at) for (name, values), at in zip(self.axes.items(), full, strict=True)}
-        fields = {"rules": self.rules, "maximized": self.maximized, "curves": self.curves, "checkpoint": None}
-        on_grid = ["params", "loss", "grad_norm", "aux", "steps", "cause", "evidence"]
+        fields = {name: getattr(self, name) for name in ("rules", "maximized", "monitor", "curves")} | {
+            "checkpoint": None
+        }
+        on_grid = ["params", "state", "loss", "grad_norm", "aux", "metrics", "steps", "cause", "evidence"]
         for name in [*on_grid, "curves"] if isinstance(self.curves, History) else on_grid:
             fields[name] = map_arrays(lambda leaf: leaf[full], getattr(self, name))
         if axes := {name: picked[name] for name, at in zip(self.axes, full, strict=True) if isinstance(at, slice)}:
             return Sweep.of(fields | {"axes": axes, "roles": self.roles, "lanes": self.lanes[full]})
         if isinstance(self.curves, Log):
             fields["curves"] = self.curves.history(np.asarray(self.lanes[full]))
-        return Result.of(fields | {"params": on_device(fields["params"]), "setting": picked, "index": full})
+        fields["params"], fields["state"] = on_device((fields["params"], fields["state"]))
+        return Result.of(fields | {"setting": picked, "index": full})
 
-    def best(self, by: str | Callable[[Result], SupportsFloat] = "loss") -> Result:
+    def best(self, by: str | Callable[[Result], SupportsFloat] | None = None) -> Result:
         """The best of the runs that did not fail.
 
         Args:
-            by: `"loss"`; `"steps"`, for the quickest to converge at a loss that is not far worse than the best; or a
-                function of a `Result`, for its lowest value.
+            by: `"loss"`; a metric's name, with a `-` in front if higher is better; `"steps"`, for the quickest to
+                converge at a loss that is not far worse than the best; or a function of a `Result`, for its lowest
+                value. By default it is the call's `monitor`, or else the loss.
         """
         self._require_plain()
         if callable(by):
@@ -93,10 +97,11 @@ class Sweep(Outcome):
                 scores[index] = float(by(self[index]))
         elif by == "steps":
             scores = np.where(analysis.succeeded(self), self.steps, np.nan)
-        elif by == "loss":
-            scores = np.where(self.failed, np.nan, analysis.scores(self))
+        elif isinstance(by, str | None):
+            _, values, sign = analysis.measure(self, by)
+            scores = np.where(self.failed, np.nan, sign * values)
         else:
-            raise ValueError(f"by must be 'loss', 'steps' or a function of a Result, not {by!r}.")
+            raise ValueError(f"by must be 'loss', 'steps', a metric's name or a function of a Result, not {by!r}.")
         if (candidates := np.flatnonzero(~np.isnan(scores))).size == 0:
             reason = "no run converged near the best loss" if by == "steps" else "every run failed, or scored NaN"
             raise ValueError(f"There is no best run: {reason}. Print the sweep for advice.")

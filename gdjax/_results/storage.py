@@ -1,5 +1,6 @@
 """The container of a file: one `.npz` of arrays, with a JSON manifest of the tree that they form."""
 
+import glob
 import json
 import os
 import shutil
@@ -57,6 +58,13 @@ def write(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def remove_partial_files(path: Path) -> None:
+    """Remove what a process that was killed while it wrote `path` left behind."""
+    target = path.resolve()
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 32}.partial"):
+        partial.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, object]]:

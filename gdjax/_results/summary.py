@@ -44,7 +44,8 @@ def _rows(runs: "Sweep") -> list[tuple[str, str]]:
     counts = np.bincount(runs.status.ravel(), minlength=len(Status))
     order = sorted(Status, key=lambda status: -counts[status])
     rows = [("status", ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status]))]
-    if not runs.failed.all():
+    has_best = np.isfinite(analysis.scores(runs)).any()
+    if has_best:
         rows.append(("best", _run(runs.best())))
     if poor := np.count_nonzero(analysis.far_worse(runs)):
         rows[0] = ("status", rows[0][1].replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)"))
@@ -53,19 +54,20 @@ def _rows(runs: "Sweep") -> list[tuple[str, str]]:
     notes = [] if runs.converged.any() else _why_none_converged(runs)
     for axis in analysis.rate_axes(runs)[:3]:
         rows += _diverged(runs, axis)
-        if not runs.failed.all():
+        if has_best:
             rows += _median(runs, axis)
             notes += _grid_advice(runs, axis)
     return rows + [("note", note) for note in notes]
 
 
 def _run(result: Result) -> str:
-    return f"loss {float(result.loss):.6g} after {steps(result)}, at {settings(result.setting, result.index)}"
+    name, value, _ = analysis.measure(result)
+    return f"{name} {value:.6g} after {steps(result)}, at {settings(result.setting, result.index)}"
 
 
 def _diverged(runs: "Sweep", axis: str) -> list[tuple[str, str]]:
     """The range of rates that diverged; for each optimizer, if there are a few."""
-    labelled = [name for name, values in runs.axes.items() if analysis.is_labels(values) and len(values) <= 4]
+    labelled = [name for name, values in runs.axes.items() if analysis.is_labels(values) and len(values) <= 4][:1]
     shares = analysis.across(runs, runs.status == Status.DIVERGED, [*labelled, axis], []).mean(axis=(-2, -1))
     rates, rows = np.asarray(runs.axes[axis]), []
     for label, share in zip(runs.axes[labelled[0]] if labelled else [""], np.atleast_2d(shares), strict=True):
@@ -90,8 +92,8 @@ def _median(runs: "Sweep", axis: str) -> list[tuple[str, str]]:
         return [("median", f"at every {axis}, at least half of the runs across {names} failed")]
     rate, rest = np.unravel_index(medians.argmin(), medians.shape)
     setting = {axis: runs.axes[axis][rate]} | analysis.other_settings(runs, [axis, *repeats], int(rest))
-    loss = medians.min() * (-1 if runs.maximized else 1)
-    return [("median", f"loss {loss:.6g} across {names}, best at {settings(setting)}")]
+    name, _, sign = analysis.measure(runs)
+    return [("median", f"{name} {sign * medians.min():.6g} across {names}, best at {settings(setting)}")]
 
 
 def _grid_advice(runs: "Sweep", axis: str) -> list[str]:
@@ -105,7 +107,7 @@ def _grid_advice(runs: "Sweep", axis: str) -> list[str]:
     label = "best"
     gained = abs(float(runs.evidence["start_loss"][winner]) - float(runs.loss[winner]))
     is_tied = runs.converged & (costs <= costs.min() + 1e-4 * gained)
-    if is_tied.any():
+    if is_tied.any() and not runs.monitor:
         quickest = np.unravel_index(np.where(is_tied, runs.steps, np.inf).argmin(), runs.shape)
         winner, label = quickest, "best" if quickest == winner else "quickest"
     dimension = list(runs.axes).index(axis)
@@ -125,7 +127,7 @@ def _why_none_converged(runs: "Sweep") -> list[str]:
         return [f"Nothing converged. {runs[(0,) * len(runs.shape)].message}"]
     if runs.failed.all():
         return ["Nothing converged, and every run failed: try smaller learning rates."]
-    best = runs.best()
+    best = runs.best(by=None if np.isfinite(analysis.scores(runs)).any() else "loss")
     if not runs.rules or Cause(int(best.cause)) == Cause.RUNNING:
         return []
     return [f"Nothing converged. Of the best run: {best.message}"]

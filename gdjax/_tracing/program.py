@@ -91,6 +91,10 @@ class Program(Generic[T]):
     def has_foreign_derivative(self) -> bool:
         return any(map(jaxprs.has_foreign_derivative, jaxprs.equations(self.code.jaxpr)))
 
+    @property
+    def is_random(self) -> bool:
+        return any(eqn.primitive.name == "random_bits" for eqn in jaxprs.equations(self.code.jaxpr))
+
     def sources(self) -> list[set[int]]:
         """For each output leaf, the argument leaves that it may depend on. Bound leaves count below zero."""
         return [{position - len(self.bound) for position in found} for found in jaxprs.sources(self.code.jaxpr)]

@@ -1,6 +1,6 @@
 """Pytree helpers. Users hand in any tree, and the kernel sees only flat lists of arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeGuard, TypeVar, cast, dataclass_transform
 
@@ -117,17 +117,29 @@ class Structure(Generic[T]):
         slots = (_Hole(0) if isinstance(slot, _Hole) and slot.group == group else None for slot in self.slots)
         return Structure(self.treedef, tuple(slots))
 
+    def first(self) -> "Structure[ArrayTree]":
+        """The structure of a tuple's first item."""
+        treedef = self.treedef.children()[0]
+        return Structure(treedef, self.slots[: treedef.num_leaves])
+
 
 def partition(tree: T, *tests: Callable[[object], object], raw_keys: bool = True) -> tuple[list[Leaves], Structure[T]]:
     """Take a group of leaves out of `tree` for each test. A leaf goes to the first test that it passes.
 
     With `raw_keys`, PRNG keys come out as integers, which NumPy can hold.
     """
+    labels = [next((i for i, test in enumerate(tests) if test(leaf)), None) for leaf in jax.tree.leaves(tree)]
+    return partition_by(tree, labels, len(tests), raw_keys)
+
+
+def partition_by(
+    tree: T, labels: Sequence[int | None], count: int, raw_keys: bool = True
+) -> tuple[list[Leaves], Structure[T]]:
+    """`partition` into `count` groups, given each leaf's group."""
     leaves, treedef = jax.tree.flatten(tree)
-    groups: list[Leaves] = [[] for _ in tests]
+    groups: list[Leaves] = [[] for _ in range(count)]
     slots = []
-    for leaf in leaves:
-        group = next((index for index, test in enumerate(tests) if test(leaf)), None)
+    for leaf, group in zip(leaves, labels, strict=True):
         if group is None:
             slots.append(leaf)
         elif raw_keys and is_key(leaf):
@@ -143,6 +155,12 @@ def split(tree: T, test: Callable[[object], object] = is_array) -> tuple[Leaves,
     """`partition` with one group."""
     (leaves,), structure = partition(tree, test)
     return leaves, structure
+
+
+def by_path(tree: object) -> dict[str, Array]:
+    """The numbers and arrays in `tree`, under names like "layer.0.bias"."""
+    paths = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths if is_numeric(leaf)}
 
 
 def map_arrays(change: Callable[[Array], object], tree: T) -> T:

@@ -28,14 +28,15 @@ _MARKS = {
 _FAILED = "0.85"
 
 
-def sweep(runs: Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
-    """The final `"loss"`, or the `"steps"` to converge, against the rate; a heat map for two numeric axes.
+def sweep(runs: Sweep, y: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """The final `"loss"`, a metric, or the `"steps"` to converge, against the rate; a heat map for two numeric axes.
 
+    By default `y` is the call's `monitor`, or else the loss.
     There is a line for each optimizer or other setting. Across seeds and starts it shows the median, with a band
     from the best to the worst run. A run that failed counts as the worst.
     """
-    if y not in ("loss", "steps"):
-        raise ValueError(f"y must be 'loss' or 'steps', not {y!r}.")
+    y = y or runs.monitor or "loss"
+    label = "steps to converge" if y == "steps" else f"final {common.plain(analysis.measure(runs, y, 'y')[0])}"
     repeats = analysis.repeat_axes(runs)
     numeric = [name for name, values in runs.axes.items() if analysis.is_numeric(values)]
     numeric = [name for name in numeric if name not in repeats] or numeric
@@ -43,16 +44,18 @@ def sweep(runs: Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
     if not numeric:
         raise ValueError(f"plot.sweep needs an axis of numbers, such as learning rates; {list(runs.axes)} has none.")
     # Lower is better, and a run with nothing to show is infinite.
-    costs = np.where(analysis.succeeded(runs), runs.steps, np.inf) if y == "steps" else analysis.scores(runs)
+    costs = np.where(analysis.succeeded(runs), runs.steps, np.inf) if y == "steps" else analysis.scores(runs, y)
     sizes = dict(zip(runs.axes, runs.shape, strict=True))
     varied = [name for name in runs.axes if sizes[name] > 1 and (name not in repeats or name in numeric)]
     is_map = len(varied) == 2 and set(varied) <= set(numeric)
     shown = numeric[: 2 if is_map else 1]
     ax = common.axes(ax)
-    entries = (_heat_map if is_map else _lines)(ax, runs, costs, y, shown, [r for r in repeats if r not in shown])
+    entries = (_heat_map if is_map else _lines)(
+        ax, runs, costs, y, label, shown, [r for r in repeats if r not in shown]
+    )
     if np.isfinite(costs).any():
         best = runs.best(by=y)
-        height = best.setting[shown[1]] if is_map else float(getattr(best, y))
+        height = best.setting[shown[1]] if is_map else _sign(runs, y) * costs[best.index]
         entries["best run"] = ax.scatter(
             np.asarray(best.setting[shown[0]]),
             np.asarray(height),
@@ -77,17 +80,19 @@ def _axis_scale(runs: Sweep, name: str) -> str:
 
 
 def _sign(runs: Sweep, y: str) -> int:
-    return -1 if runs.maximized and y == "loss" else 1
+    return 1 if y == "steps" else analysis.measure(runs, y)[2]
 
 
 def _shown_range(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
     """The values to fit the view to: not those of runs that ended far worse than they began."""
     start = _sign(runs, y) * np.asarray(runs.evidence["start_loss"], float)
-    is_sane = np.isfinite(costs) & ((y == "steps") | (costs <= start + np.abs(start)))
+    is_sane = np.isfinite(costs) & ((y != "loss") | (costs <= start + np.abs(start)))
     return _sign(runs, y) * costs[is_sane if is_sane.any() else np.isfinite(costs)]
 
 
-def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], repeats: list[str]) -> dict[str, Artist]:
+def _lines(
+    ax: Axes, runs: Sweep, costs: np.ndarray, y: str, title: str, shown: list[str], repeats: list[str]
+) -> dict[str, Artist]:
     order = np.argsort(runs.axes[shown[0]])
     x, sign = np.asarray(runs.axes[shown[0]])[order], _sign(runs, y)
     kinds = np.where(analysis.far_worse(runs), _FAR_WORSE, runs.status)
@@ -120,7 +125,7 @@ def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], r
             marks[label] = ax.scatter([], [], 22, "0.3", marker=mark)
     ax.update_datalim(np.c_[x, x], updatey=False)  # Rates with no value to show belong in the view too.
     values = _shown_range(runs, costs, y)
-    ax.set(ylabel="steps to converge" if y == "steps" else "final loss", yscale=common.scale_for(values, 20))
+    ax.set(ylabel=title, yscale=common.scale_for(values, 20))
     if values.size and np.ptp(values):
         scale = ax.yaxis.get_transform()
         low, high = scale.transform(np.array([values.min(), values.max()]))
@@ -129,7 +134,7 @@ def _lines(ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], r
 
 
 def _heat_map(
-    ax: Axes, runs: Sweep, costs: np.ndarray, y: str, shown: list[str], repeats: list[str]
+    ax: Axes, runs: Sweep, costs: np.ndarray, y: str, title: str, shown: list[str], repeats: list[str]
 ) -> dict[str, Artist]:
     orders = [np.argsort(runs.axes[name]) for name in shown]
     cells = np.median(analysis.across(runs, costs, shown, repeats)[:, :, 0], axis=-1)[np.ix_(*orders)]
@@ -143,7 +148,7 @@ def _heat_map(
     )
     cells = np.ma.masked_invalid(_sign(runs, y) * cells.T)
     mesh = ax.pcolormesh(*edges, cells, norm=norm(*limits), cmap=shades, rasterized=True)
-    ax.figure.colorbar(mesh, ax=ax, label="steps to converge" if y == "steps" else "final loss")
+    ax.figure.colorbar(mesh, ax=ax, label=title)
     ax.set(ylabel=common.plain(shown[1]), yscale=scales[1])
     missing = "did not succeed" if y == "steps" else "failed"
     return {missing: common.library("patches").Patch(color=_FAILED)} if np.ma.is_masked(cells) else {}

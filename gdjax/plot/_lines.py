@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gdjax._descent.history import named_metrics
 from gdjax._descent.status import Status
 from gdjax._results import analysis
 from gdjax._results.result import Result
@@ -20,12 +21,15 @@ _MOST_CURVES = 300
 _STYLES: list[LineStyleType] = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))]
 
 
-def curves(source: Result | Sweep, y: str = "loss", *, ax: Axes | None = None) -> Axes:
-    """`y` against step: `"loss"`, `"grad_norm"`, `"metrics"`, or a key of the metrics. Coloured by rate.
+def curves(source: Result | Sweep, y: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """`y` against step: `"loss"`, `"grad_norm"` or a metric; by default the call's `monitor`. Coloured by rate.
 
     Diverged runs are dotted, and leave through the edge. Of a large sweep, 300 runs are drawn.
     """
     runs = common.recorded_runs(source, _MOST_CURVES, "record=True")
+    y = y or source.monitor or "loss"
+    flipped = y.startswith("-") or source.monitor == f"-{y}" or (source.maximized and y == "loss")
+    y = y.removeprefix("-")
     series = [_series(run, y) for run in runs]
     ax = common.axes(ax)
     colours, entries = common.colour_runs(ax, source, runs)
@@ -40,7 +44,7 @@ def curves(source: Result | Sweep, y: str = "loss", *, ax: Axes | None = None) -
             style, entries["diverged"] = ":", common.line("0.3", ":")
         width = 1.6 if len(runs) <= 12 else 1.0 if len(runs) <= 60 else 0.6
         ax.plot(steps, values, color=colour, linestyle=style, linewidth=width, marker="o" if len(steps) == 1 else "")
-    _frame(ax, [values for _, values in series], flipped=source.maximized and y == "loss")
+    _frame(ax, [values for _, values in series], flipped)
     ax.set(xlabel="step", ylabel=common.plain(y), xlim=(0, max(max(steps[-1] for steps, _ in series), 1)))
     common.legend(ax, entries)
     return ax
@@ -48,8 +52,7 @@ def curves(source: Result | Sweep, y: str = "loss", *, ax: Axes | None = None) -
 
 def _series(run: Result, y: str) -> tuple[np.ndarray, np.ndarray]:
     history = common.history(run)
-    named = history.metrics if isinstance(history.metrics, dict) else {"metrics": history.metrics}
-    choices = {"loss": history.loss, "grad_norm": history.grad_norm} | named
+    choices = {"loss": history.loss, "grad_norm": history.grad_norm} | named_metrics(history.metrics)
     choices = {name: values for name, values in choices.items() if getattr(values, "ndim", 0) == 1}
     if y not in choices:
         raise ValueError(f"y must be one of {list(choices)}, not {y!r}.")

@@ -76,7 +76,7 @@ def _sample(fun: Callable[..., object], params: object, args: object, has_aux: b
     mesh = np.stack(np.meshgrid(*ticks), axis=-1).astype(vector.dtype)
 
     def height(point: jax.Array) -> jax.Array:
-        return objective.evaluate_whole(unravel(point), jnp.int32(0)).loss
+        return objective.evaluate_whole(unravel(point), objective.initial_state, jnp.int32(0)).loss
 
     heights = np.asarray(jax.lax.map(height, mesh.reshape(-1, len(ticks)), batch_size=_SAMPLES), float)
     return np.where(np.isfinite(heights), heights, np.nan).reshape(mesh.shape[:-1])

@@ -1,0 +1,93 @@
+"""What gets the result so far between chunks: the user's callback, and the checkpoint's file."""
+
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import jax
+
+from gdjax._api.assemble import fields_of_job, fields_of_report
+from gdjax._descent.status import Cause
+from gdjax._engine import checkpoint
+from gdjax._engine.call_record import CallRecord
+from gdjax._engine.machine import Machine
+from gdjax._engine.scheduler import Scheduler
+from gdjax._results import storage
+from gdjax._results.result import Outcome
+
+_CHEAP_SECONDS = 0.1  # After a snapshot that took longer to fetch, the callback waits four times as long.
+_FIRST_SAVE, _LONGEST_UNSAVED = 2.0, 60.0  # Between these, the seconds from save to save double.
+_SAVE_SHARE = 0.05  # Saving takes at most this share of the time.
+
+
+class Snapshots:
+    """Hands the callback the result so far, which leaves the device only as far as it is read."""
+
+    def __init__(
+        self, kind: type[Outcome], scheduler: Scheduler, record: CallRecord, callback: Callable[..., object]
+    ) -> None:
+        self._kind, self._scheduler, self._record, self._callback = kind, scheduler, record, callback
+        self._next_time = 0.0
+
+    def __call__(self, is_last: bool) -> object:
+        is_shared = self._scheduler.machine.processes > 1
+        if time.monotonic() < self._next_time and not (is_last or is_shared):
+            return False
+        lock, fetch_once = threading.Lock(), functools.cache(self._fetch)
+
+        def fetch(name: str) -> Mapping[str, object]:
+            """The callback may read the snapshot in another thread, or inside a JAX transformation."""
+            with lock, jax.core.eval_context():
+                return fetch_once(name == "checkpoint")
+
+        snapshot = self._kind.of(fields_of_job(self._scheduler.job), fetch)
+        if is_shared:  # Fetching takes every process, whichever of them reads.
+            snapshot.__getstate__()
+        reference = weakref.ref(snapshot)
+        try:
+            return self._callback(snapshot)
+        finally:
+            del snapshot
+            if (kept := reference()) is not None:  # The next chunk will overwrite the state that it refers to.
+                kept.__getstate__()
+
+    def _fetch(self, is_checkpoint: bool) -> Mapping[str, object]:
+        if is_checkpoint:
+            return {"checkpoint": checkpoint.capture(self._scheduler, self._record)()}
+        started = time.monotonic()
+        fields = fields_of_report(self._scheduler.job, *self._scheduler.report(), Cause.RUNNING)
+        if (seconds := time.monotonic() - started) > _CHEAP_SECONDS:
+            self._next_time = time.monotonic() + 4 * seconds
+        return fields
+
+
+class Autosave:
+    """The file of `checkpoint=`. Of several processes, all read it and the first writes it."""
+
+    def __init__(self, path: str | os.PathLike[str], machine: Machine) -> None:
+        self.path, self._machine = Path(path).absolute(), machine
+        self._interval, self._last_time = _FIRST_SAVE, time.monotonic()
+        if machine.rank == 0:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            storage.remove_partial_files(self.path)
+
+    def save(self, result: Outcome) -> None:
+        if self._machine.rank == 0:
+            result.save(self.path)
+
+    def listener(self, so_far: Callable[[], Outcome]) -> Callable[[bool], None]:
+        self._last_time = time.monotonic()
+
+        def save_if_due(is_last: bool) -> None:
+            started = time.monotonic()
+            if max(self._machine.gather(not is_last and started > self._last_time + self._interval)):
+                self.save(so_far())
+                self._last_time = time.monotonic()
+                cost = self._last_time - started
+                self._interval = max(min(2 * self._interval, _LONGEST_UNSAVED), cost / _SAVE_SHARE)
+
+        return save_if_due

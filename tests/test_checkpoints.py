@@ -1,0 +1,85 @@
+"""`checkpoint=`, and the work that an exception carries."""
+
+import errno
+import signal
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gdjax
+from gdjax import Status, sweep
+from gdjax._api import listeners
+from tests.helpers import engine, start_python
+
+JOB = """
+import sys, gdjax, jax.numpy as jnp
+gdjax.sweep(lambda x: jnp.sum(jnp.sin(x)), jnp.zeros(5000), learning_rate=[1e-3, 1e-2], stop=None, max_steps=2e9,
+            checkpoint=sys.argv[1], callback=lambda runs: print(int(runs.steps.min()), flush=True))"""
+
+
+def _call(**more):
+    return sweep(**{"fun": jnp.sin, "x0": 0, "learning_rate": [1e-3, 1e-2], "stop": None, "max_steps": 40} | more)
+
+
+def test_a_job_survives_sigkill_and_sigterm(tmp_path):
+    path = tmp_path / "new folder" / "runs.npz"
+    with start_python("-c", JOB, path) as child:
+        while child.stdout.readline() and not path.exists():
+            pass
+        child.kill()
+    saved = gdjax.load(path).steps.min()
+    path.with_name(f".runs.npz.{'0' * 32}.partial").touch()  # As if the kill had come in the middle of a save.
+    with start_python("-c", JOB, path) as child:
+        seen = int(child.stdout.readline())
+        child.terminate()
+        assert child.wait(60) == -signal.SIGTERM
+    assert 0 < saved < seen <= gdjax.load(path).steps.min() and "SIGTERM" in gdjax.load(path)[0].message
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_handler_of_sigterm_runs_after_the_save(tmp_path):
+    found = []
+    earlier = signal.signal(signal.SIGTERM, lambda *_: found.append((tmp_path / "f").exists()))
+    with engine(chunk=5), pytest.raises(gdjax.Interrupted):
+        _call(checkpoint=tmp_path / "f", callback=lambda _: signal.raise_signal(signal.SIGTERM))
+    signal.signal(signal.SIGTERM, earlier)
+    assert found == [True]
+
+
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+def test_an_error_in_the_callback_is_saved_and_carries_the_work(tmp_path, error):
+    def fail(so_far):
+        if so_far.steps.min() >= 10:
+            raise error
+
+    with engine(chunk=5), pytest.raises(error) as caught:
+        _call(checkpoint=tmp_path / "f", callback=fail)
+    for runs in (caught.value.result, gdjax.load(tmp_path / "f")):
+        assert runs.steps.tolist() == [10, 10] and runs[0].status == Status.STOPPED
+    assert _call(checkpoint=tmp_path / "f").params.tolist() == _call().params.tolist()
+
+
+def test_a_full_disk_leaves_the_earlier_file_and_loses_no_work(tmp_path, monkeypatch):
+    def full(file, **_):
+        file.write(b"half of it")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    _call(checkpoint=tmp_path / "f", max_steps=10)
+    monkeypatch.setattr(np, "savez", full)
+    monkeypatch.setattr(listeners, "_FIRST_SAVE", 0)
+    with engine(chunk=5), pytest.raises(OSError, match="No space") as caught:
+        _call(checkpoint=tmp_path / "f")
+    assert caught.value.result.steps.min() == 15 and gdjax.load(tmp_path / "f").steps.min() == 10
+    assert [path.name for path in tmp_path.iterdir()] == ["f"]
+
+
+def test_the_file_of_another_call_is_never_overwritten(tmp_path):
+    _call(checkpoint=tmp_path / "f")
+    (tmp_path / "notes").write_text("notes")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=r"checkpoint does not fit this call: x0 differs\. To start anew, delete"):
+        _call(checkpoint=tmp_path / "f", x0=1)
+    with pytest.raises(ValueError, match="no file that gdjax saved"):
+        _call(checkpoint=tmp_path / "notes")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,111 @@
+"""The examples, and the code in the manual. Those that train a network must match the library's own loop."""
+
+import doctest
+import itertools
+import re
+import runpy
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+from pytest import approx
+
+import gdjax
+from tests.helpers import PAGES, ROOT
+
+EXPECTED = {
+    "ascent": ["mean 5.000, standard deviation 2.000"],
+    "bounded_fit": ["CONVERGED", "level: 0,"],
+    "cnn": ["8 runs", "best       accuracy 0.9"],
+    "demo": ["2/L:                     0.013863", "begins at:            0.01387", "optax, jit and vmap"],
+    "digits": ["128 runs", "best       validation 0."],
+    "edge_of_stability": ["2 / rate is 2.67"],
+    "fractal": ["DIVERGED"],
+    "himmelblau": ["( 3.000,  2.000)", "(-2.805,  3.131)", "(-3.779, -3.283)", "( 3.584, -1.848)"],
+    "line_fit": ["CONVERGED after 4,035 steps", "[0.515833, 0.969922]"],
+    "optimizers": ["optimizer=momentum"],
+    "parabola": ["CONVERGED after 204 steps"],
+    "ridge": ["CONVERGED: penalty 0."],
+    "rosenbrock": ["CONVERGED after 26,033 steps"],
+    "three_rates": ["learning_rate=0.15"],
+    "transformer": ["3 MAX_STEPS"],
+}
+CODE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def as_a_user_runs_it(standard_promotion, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x64 = jax.enable_x64.value
+    yield
+    jax.config.update("jax_enable_x64", x64)
+    plt.close("all")
+
+
+def _cnn_matches_flax(example):
+    seed, peak = example.seeds[1], example.runs.axes["learning_rate"][1]
+    stats = example.CNN().init(seed, example.images[:1], False)
+    rule = optax.adamw(optax.warmup_cosine_decay_schedule(0, peak, 25, example.steps))
+    state = TrainState.create(apply_fn=None, params=stats.pop("params"), tx=rule)
+    streams = gdjax.minibatches(jax.device_put(example.train), 56, seed), gdjax.keys(seed)
+
+    @jax.jit
+    def step(state, stats):
+        grads, stats = jax.grad(example.loss, has_aux=True)(state.params, stats, *(s.at(state.step) for s in streams))
+        return state.apply_gradients(grads=grads), stats
+
+    for _ in range(example.steps):
+        state, stats = step(state, stats)
+    run = example.runs[1, 1]
+    assert run.metrics["accuracy"] == approx(float(example.metrics(state.params, stats)["accuracy"]), abs=0.01)
+    jax.tree.map(lambda ours, theirs: np.testing.assert_allclose(ours, theirs, 0.02, 0.02), run.state, stats)
+
+
+def _transformer_matches_flax(example):
+    rule = optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, 30, example.STEPS))
+    state, batches = TrainState.create(apply_fn=None, params=example.start, tx=rule), example.batches()
+    step = jax.jit(lambda state, batch: state.apply_gradients(grads=jax.grad(example.loss)(state.params, batch)))
+    for batch in itertools.islice(batches, example.STEPS):
+        state = step(state, batch)
+    assert example.runs.loss[1] == approx(float(jax.jit(example.loss)(state.params, next(batches))), rel=0.01)
+
+
+def _sharpness_matches_the_hessian(example):
+    run = example.runs[1]
+    point, unravel = jax.flatten_util.ravel_pytree(run.params)
+    hessian = jax.jit(jax.hessian(lambda x: example.loss(unravel(x))))(point)
+    assert run.metrics["sharpness"] == approx(float(jnp.linalg.eigvalsh(hessian)[-1]), rel=1e-3)
+    assert run.history.metrics["sharpness"][0] < 2.2 and np.median(run.history.metrics["sharpness"][-9:]) == approx(
+        2 / 0.75, rel=0.05
+    )
+
+
+CHECKS = {
+    "cnn": _cnn_matches_flax,
+    "transformer": _transformer_matches_flax,
+    "edge_of_stability": _sharpness_matches_the_hessian,
+}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_example(path, capsys):
+    names = runpy.run_path(str(path), run_name="__main__")
+    output = capsys.readouterr().out
+    assert [text for text in EXPECTED[path.stem] if text not in output] == [], output
+    if path.stem in CHECKS:
+        CHECKS[path.stem](SimpleNamespace(**names))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name)
+def test_code_in_the_manual(page, capsys):
+    """A page's blocks run as one script. Shown output must match but for its digits, which rounding may change."""
+    names, flags = {}, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    for code, shown in CODE.findall(page.read_text()):
+        exec(code, names)
+        output, pattern = capsys.readouterr().out, re.sub(r"\d[\d.,e+-]*", "...", shown) or "..."
+        assert doctest.OutputChecker().check_output(pattern, output, flags), output

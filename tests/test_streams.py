@@ -1,0 +1,134 @@
+"""Data loaders."""
+
+import itertools
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+import gdjax
+from gdjax import Halving, Record, Status, minimize, stream, sweep
+from gdjax._engine import feed
+from tests.helpers import batch_mean, engine
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+# Three epochs, each of which ends with a short batch.
+BATCHES = [np.sin(np.arange(size) + 3.0 * step) for step, size in enumerate(([4] * 7 + [2]) * 3)]
+
+
+@pytest.fixture(autouse=True)
+def small_windows(monkeypatch):
+    monkeypatch.setattr(feed, "_WINDOW_ITEMS", 5)
+    yield
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("gdjax")]
+
+
+def _by_hand(rate, batches):
+    rule, x = optax.adam(rate), jnp.zeros(())
+    memory = rule.init(x)
+    for batch in batches:
+        update, memory = rule.update(2 * (x - batch.mean()), memory)
+        x += update
+    return float(x)
+
+
+def _call(source, **more):
+    return sweep(batch_mean, 0, args=stream(source), optimizer=optax.adam, learning_rate=[0.01, 0.1], **more)
+
+
+def test_every_item_trains_once_and_the_end_stops_the_runs():
+    def reusing_a_buffer():
+        buffer = np.zeros(4)
+        for batch in BATCHES:
+            buffer[: len(batch)] = batch
+            yield buffer[: len(batch)]
+
+    runs = _call(reusing_a_buffer())
+    assert runs.params.tolist() == approx([_by_hand(rate, BATCHES) for rate in (0.01, 0.1)], rel=1e-4)
+    assert runs.steps.tolist() == [24, 24] and runs[0].status == Status.STOPPED and "no more items" in runs[0].message
+
+
+@pytest.mark.parametrize("first", [0, 4, 8, 13])
+def test_a_resumed_call_skips_the_items_that_were_used(first):
+    options = {"record": Record(2, params=True), "prune": Halving(8, 1 / 2)}
+    with engine(chunk=3):
+        resumed = _call(iter(BATCHES), max_steps=18, resume=_call(BATCHES, max_steps=first, **options), **options)
+    whole = _call(BATCHES, max_steps=18, **options)
+    jax.tree.map(np.testing.assert_array_equal, *((runs.params, runs.loss, runs.history) for runs in (resumed, whole)))
+    # The runs are judged on an item that none has seen.
+    assert sorted(whole.steps) == [8, 18] and whole.loss == approx(
+        [np.mean((x - BATCHES[18]) ** 2) for x in whole.params]
+    )
+
+
+def test_few_items_are_held():
+    read, leads = itertools.count(1), []
+
+    def endless():
+        while True:
+            leads.append(next(read))
+            yield np.ones(4)
+
+    def callback(so_far):
+        time.sleep(0.02)
+        assert len(leads) - so_far.steps.min() <= 3 * 5
+
+    assert _call(endless(), max_steps=60, stop=None, callback=callback).steps.min() == 60 and len(leads) == 61
+
+
+@pytest.mark.parametrize(
+    "bad, error, words",
+    [(lambda: 1 / 0, ZeroDivisionError, "zero"), (lambda: "file.png", TypeError, "item 11 of the stream")],
+)
+def test_a_failing_loader_loses_no_work(bad, error, words):
+    with pytest.raises(error, match=words) as caught:
+        _call(BATCHES[step] if step < 11 else bad() for step in range(24))
+    assert caught.value.result.steps.tolist() == [11, 11]
+    assert _call(BATCHES, resume=caught.value.result).params.tolist() == _call(BATCHES).params.tolist()
+
+
+def test_a_blocked_loader_does_not_outlast_the_time_limit():
+    release = threading.Event()
+
+    def blocked():
+        yield from BATCHES[:7]
+        release.wait()
+
+    assert "time limit" in _call(blocked(), time_limit=0.5)[0].message
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name == "gdjax-feed":
+            thread.join()
+
+
+def test_a_minimum_of_some_batches_is_no_convergence():
+    def call(items):
+        return minimize(batch_mean, 0, args=stream(items), learning_rate=0.25, max_steps=3000)
+
+    assert call(itertools.repeat(np.ones(4))).converged
+    assert not call(np.full(4, 1.0 + (step % 20 == 0)) for step in itertools.count()).converged
+
+
+def test_wrong_streams():
+    def call(args):
+        return minimize(batch_mean, 0, args=args, learning_rate=0.1, max_steps=0)
+
+    used = stream(iter(BATCHES))
+    call(used)
+    for wrong, words in [
+        (lambda: call(used), "read by an earlier call"),
+        (lambda: call(stream([])), "stream is empty"),
+        (lambda: call(iter(BATCHES)), "wrap it in gdjax.stream"),
+        (lambda: call((stream(BATCHES), stream(BATCHES))), "zip"),
+        (lambda: stream(lambda: BATCHES), "call it"),
+        (lambda: jax.jit(lambda: call(stream(BATCHES)))(), "outside jax.jit"),
+        (lambda: gdjax.sharpness(batch_mean, 0, args=stream(BATCHES)), "one batch"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            wrong()
