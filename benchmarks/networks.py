@@ -31,8 +31,8 @@ class Network(NamedTuple):
 
     def contenders(self) -> dict[str, Callable[[], Any]]:
         """Each returns the runs' last losses on the whole data."""
-        lockstep = jax.jit(jax.vmap(self._train, (0, None)))
-        in_turn = jax.jit(lambda rates, data: lax.map(lambda rate: self._train(rate, data), rates))
+        lockstep = jax.jit(jax.vmap(self.train, (0, None)))
+        in_turn = jax.jit(lambda rates, data: lax.map(lambda rate: self.train(rate, data), rates))
         calls = {"gdjax": self._sweep, "vmap": lambda: lockstep(self.rates, self.data)}
         return calls | {"lax.map": lambda: in_turn(self.rates, self.data)} if jax.default_backend() == "cpu" else calls
 
@@ -45,7 +45,7 @@ class Network(NamedTuple):
         options = {"optimizer": self.optimizer, "learning_rate": self.rates, "max_steps": self.steps}
         return gdjax.sweep(cross_entropy, self.params, args=batches, **options).loss
 
-    def _train(self, rate, data):
+    def train(self, rate, data):
         optimizer, rows = self.optimizer(rate), jnp.arange(len(data[1]))
         shuffles = jax.random.permutation(jax.random.key(1), jnp.tile(rows, (self.epochs, 1)), 1, independent=True)
 

@@ -21,6 +21,7 @@ from gdjax._descent import epochs
 from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
 from gdjax._engine.job import Job
+from gdjax._engine.machine import default_platform
 from gdjax._lowering import compiled
 from gdjax._lowering.tile import take_apart
 from gdjax._results import analysis
@@ -77,7 +78,7 @@ def against_optax(fun: Callable[..., object], x0: object, **options: object) -> 
     call = Options(**arguments.arguments)
     if call.learning_rate is None and call.optimizer is None:
         raise ValueError("against_optax needs a learning_rate or an optimizer for optax to use.")
-    job = prepare(replace(call, optimizer=call.optimizer or optax.sgd), is_sweep=True, packs=False)
+    job = prepare(replace(call, optimizer=call.optimizer or optax.sgd), True, default_platform(), packs=False)
     kind: type[Outcome] = Sweep if job.grid.shape else Result
     compiled.programs.cache_clear()
     result, compile_time, run_time = _timed(lambda: solve(kind, call))

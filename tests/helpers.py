@@ -73,7 +73,9 @@ def engine(platform="cpu", chunk=None, **overrides):
         mock.patch.object(strategy, "choose", forced),
         mock.patch.object(ChunkSizer, "length", length),
         mock.patch.object(listeners, "_CHEAP_SECONDS", np.inf),  # No callback is skipped on a slow machine.
-        mock.patch("gdjax._engine.group._BYTE_SECONDS", 0),  # Lanes are moved wherever that frees a tile.
+        mock.patch.multiple(
+            "gdjax._engine.group", _BYTE_SECONDS=0, _COMPILE_SECONDS=0
+        ),  # Lanes move whenever they can.
     ):
         yield
 

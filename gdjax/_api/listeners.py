@@ -14,10 +14,11 @@ from gdjax._api.assemble import fields_of_job, fields_of_report
 from gdjax._descent.status import Cause
 from gdjax._engine import checkpoint
 from gdjax._engine.call_record import CallRecord
-from gdjax._engine.machine import Machine
+from gdjax._engine.peers import Peers
 from gdjax._engine.scheduler import Scheduler
-from gdjax._results import storage
-from gdjax._results.result import Outcome
+from gdjax._results import files, storage
+from gdjax._results.result import Outcome, Result
+from gdjax._results.runs import Sweep
 
 _CHEAP_SECONDS = 0.1  # After a snapshot that took longer to fetch, the callback waits four times as long.
 _FIRST_SAVE, _LONGEST_UNSAVED = 2.0, 60.0  # Between these, the seconds from save to save double.
@@ -34,8 +35,8 @@ class Snapshots:
         self._next_time = 0.0
 
     def __call__(self, is_last: bool) -> object:
-        is_shared = self._scheduler.machine.processes > 1
-        if time.monotonic() < self._next_time and not (is_last or is_shared):
+        peers = self._scheduler.machine.peers
+        if not max(peers.numbers("snapshot", is_last or time.monotonic() >= self._next_time)):
             return False
         lock, fetch_once = threading.Lock(), functools.cache(self._fetch)
 
@@ -45,7 +46,7 @@ class Snapshots:
                 return fetch_once(name == "checkpoint")
 
         snapshot = self._kind.of(fields_of_job(self._scheduler.job), fetch)
-        if is_shared:  # Fetching takes every process, whichever of them reads.
+        if peers.count > 1:  # Fetching takes every process, whichever of them reads.
             snapshot.__getstate__()
         reference = weakref.ref(snapshot)
         try:
@@ -68,15 +69,21 @@ class Snapshots:
 class Autosave:
     """The file of `checkpoint=`. Of several processes, all read it and the first writes it."""
 
-    def __init__(self, path: str | os.PathLike[str], machine: Machine) -> None:
-        self.path, self._machine = Path(path).absolute(), machine
+    def __init__(self, path: str | os.PathLike[str], peers: Peers) -> None:
+        self.path, self._peers = Path(path).absolute(), peers
         self._interval, self._last_time = _FIRST_SAVE, time.monotonic()
-        if machine.rank == 0:
+        if peers.rank == 0:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             storage.remove_partial_files(self.path)
 
+    def load(self) -> Outcome | None:
+        if not self.path.exists():
+            return None
+        fields = files.load(self.path)
+        return Sweep.of(fields) if "axes" in fields else Result.of(fields)
+
     def save(self, result: Outcome) -> None:
-        if self._machine.rank == 0:
+        if self._peers.rank == 0:
             result.save(self.path)
 
     def listener(self, so_far: Callable[[], Outcome]) -> Callable[[bool], None]:
@@ -84,7 +91,7 @@ class Autosave:
 
         def save_if_due(is_last: bool) -> None:
             started = time.monotonic()
-            if max(self._machine.gather(not is_last and started > self._last_time + self._interval)):
+            if max(self._peers.numbers("save", not is_last and started > self._last_time + self._interval)):
                 self.save(so_far())
                 self._last_time = time.monotonic()
                 cost = self._last_time - started

@@ -5,6 +5,7 @@ Where the data looks at risk, the start is evaluated twice: as a run sees it, an
 
 import functools
 import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -113,4 +114,4 @@ def _sampled(arg: object) -> object:
     if not isinstance(arg, Minibatches):
         return arg
     rows = np.linspace(0, arg.rows - 1, arg.size).astype(int)
-    return Minibatches(jax.tree.map(lambda leaf: leaf[rows], arg.data), arg.key, arg.size)
+    return replace(arg, data=jax.tree.map(lambda leaf: leaf[rows], arg.data))

@@ -11,6 +11,8 @@ from gdjax._api.options import Options
 from gdjax._api.rates import Rate, rates_of, scheduled
 from gdjax._api.recording import by_metric, trace_record
 from gdjax._descent import rules
+from gdjax._descent.criteria import AtMinimum, EarlyStopping
+from gdjax._descent.newton import MOST_DENSE
 from gdjax._descent.objective import STEP, Evaluation, Objective
 from gdjax._descent.optimizers import Descent, Optimizer, SelfTuning
 from gdjax._descent.problem import Problem
@@ -24,12 +26,13 @@ from gdjax._inputs.arrays import is_rows
 from gdjax._inputs.axes import Grid, Over
 from gdjax._inputs.data import Loader, Minibatches, Window, is_stream
 from gdjax._inputs.layout import Layout, lay_out, packed
-from gdjax._tracing.trees import example, fresh
+from gdjax._tracing.precision import precision
+from gdjax._tracing.trees import Leaves, example, fresh
 
 _MANY_LEAVES = 8  # With fewer leaves and no minibatches, packing slows a step more than it speeds up compiling.
 
 
-def prepare(options: Options, is_sweep: bool, window: Window | None = None, packs: bool = True) -> Job:
+def prepare(options: Options, is_sweep: bool, platform: str, window: Window | None = None, packs: bool = True) -> Job:
     """`window` stands in for the `gdjax.stream` in `args`."""
     max_steps, monitor = options.checked_max_steps(), None if options.monitor == "loss" else options.monitor
     grid = Grid(is_sweep)  # Axes come in the order that they are marked.
@@ -46,39 +49,38 @@ def prepare(options: Options, is_sweep: bool, window: Window | None = None, pack
     lists_as_arrays = jax.tree.map(lambda arg: np.asarray(arg) if is_rows(arg) else arg, args, is_leaf=is_rows)
     arguments = {"x0": (x0, layout.fixed), "args": lists_as_arrays, "learning_rate": peaks, "hyperparams": hyperparams}
     has_batches = any(isinstance(arg, Minibatches | Window) for arg in jax.tree.leaves(args, is_leaf=is_stream))
-    if packs and (has_batches or len(x0) >= _MANY_LEAVES):
+    if packs and ((has_batches and platform == "cpu") or len(x0) >= _MANY_LEAVES):
         x0, layout = packed(x0, layout, jax.tree.leaves(owners) or [0] * len(x0))
 
-    objective, aux = trace_objective(
-        options.fun,
-        x0,
-        layout,
-        args,
-        has_aux=options.has_aux,
-        grad=options.grad,
-        project=options.project,
-        sign=-1 if options.maximize else 1,
-    )
-    (params, state), (loss, (aux_leaves, _)) = jax.tree.map(example, (x0, objective.initial_state)), objective.outputs
-    point = Evaluation(checks.as_leaf(STEP), params, loss, params, aux_leaves, state, state)
-    recorder, metrics = trace_record(options.record, monitor, objective, params, layout, grid)
-    if rule is not None:
-        view = Point(point.step, params, loss, params, aux_leaves, state, None, None, objective.sign)
-        rule = rules.traced(by_metric(rule) if monitor else rule, view, layout, aux)
-
-    def problem(candidate: object) -> Problem:
-        optimizer = _optimizer(candidate, rates, owners, hyperparams, objective, point, layout)
-        return _confirmed(Problem(objective, optimizer, rule, recorder, bool(options.keep_best)))
+    rule = by_metric(rule) if monitor and rule is not None else rule
+    with precision(_needs_exact_products(x0, rule, has_batches), platform):
+        functions = {"grad": options.grad, "project": options.project}
+        sign = -1 if options.maximize else 1
+        objective, aux = trace_objective(options.fun, x0, layout, args, has_aux=options.has_aux, sign=sign, **functions)
+        (params, state), (loss, (extra, _)) = jax.tree.map(example, (x0, objective.initial_state)), objective.outputs
+        point = Evaluation(checks.as_leaf(STEP), params, loss, params, extra, state, state)
+        recorder, metrics = trace_record(options.record, monitor, objective, params, layout, grid)
+        if rule is not None:
+            view = Point(point.step, params, loss, params, extra, state, None, None, sign)
+            rule = rules.traced(rule, view, layout, aux)
+        optimizers = [_optimizer(c, rates, owners, hyperparams, objective, point, layout) for c in candidates]
+    problems = [_confirmed(Problem(objective, o, rule, recorder, bool(options.keep_best))) for o in optimizers]
 
     def problems_for(window: Window) -> list[Problem]:
-        return prepare(options, is_sweep, window).problems
+        return prepare(options, is_sweep, platform, window).problems
 
-    problems = list(map(problem, candidates))
     job = Job(x0, problems, problems_for, optimizer_axis, grid, max_steps, layout, aux, metrics, monitor, arguments)
     narrowing.check(options, job)
     if objective.projection is not None:
         check_projection(objective.projection, grid.by_lane(x0, np.array(0)))
     return job
+
+
+def _needs_exact_products(x0: Leaves, rule: Rule | None, has_batches: bool) -> bool:
+    """A large model needs them only for a tolerance. On batches the default rule sets none that noise lets it reach."""
+    lenient = (EarlyStopping, AtMinimum) if has_batches else EarlyStopping
+    is_small = sum(example(leaf).size for leaf in x0) <= MOST_DENSE
+    return is_small or not all(isinstance(part, lenient) for part, _ in rules.parts(rule))
 
 
 def _optimizer(

@@ -11,10 +11,11 @@ from jax.scipy.linalg import eigh_tridiagonal
 
 from gdjax._descent.objective import Objective
 from gdjax._descent.trace_objective import as_tuple, trace_objective
+from gdjax._engine.machine import default_platform
 from gdjax._inputs.axes import Grid
 from gdjax._inputs.layout import lay_out
 from gdjax._tracing.norms import all_finite, norm
-from gdjax._tracing.program import full_precision
+from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, as_real_vector, is_traced
 
 _MOST_PRODUCTS = 500
@@ -41,8 +42,9 @@ def sharpness(
     """
     grid = Grid(is_sweep=False)
     leaves, layout = lay_out(grid.mark(params, "params"), grid.mark(state, "state"))
-    objective, _ = trace_objective(fun, leaves, layout, grid.mark(as_tuple(args), "args"), has_aux=has_aux)
-    with full_precision():  # A new function each time, since custom derivative rules may have changed.
+    with precision(is_exact=True, platform=default_platform()):
+        objective, _ = trace_objective(fun, leaves, layout, grid.mark(as_tuple(args), "args"), has_aux=has_aux)
+        # A new function each time, since custom derivative rules may have changed.
         value = jax.jit(lambda *inputs: _largest_eigenvalue(*inputs))(objective, leaves)
     return cast(float, value) if is_traced(value) else float(value)
 

@@ -18,7 +18,6 @@ from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor
 from gdjax._engine.scheduler import Scheduler
 from gdjax._inputs.data import Loader
-from gdjax._results import files
 from gdjax._results.result import Interrupted, Outcome
 from gdjax._results.runs import Sweep
 
@@ -27,19 +26,22 @@ R = TypeVar("R", bound=Outcome)
 
 def solve(kind: type[R], options: Options) -> R:
     debugs_nans, is_eager = jax.debug_nans.value, jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    is_traced = traced.is_tracing()
+    machine = Machine(options.devices, may_share=kind is Sweep and not is_traced)
     # The guards compute with NaN on purpose, and the loops exist only compiled. So JAX's debugging switches are off
-    # inside, and apply to calls of the user's function before and after.
-    with jax.debug_nans(False), jax.disable_jit(False), _feed(options) as feed:
-        job = prepare(options, kind is Sweep, feed.window if feed else None)
+    # inside, and apply to calls of the user's function before and after. Each run lives on one device, not on a mesh.
+    no_mesh = contextlib.nullcontext() if is_traced else jax.set_mesh(None)
+    with jax.debug_nans(False), jax.disable_jit(False), no_mesh, machine.peers.closing(), _feed(options) as feed:
+        job = prepare(options, kind is Sweep, machine.platform, feed.window if feed else None)
         if kind is Sweep and not job.grid.shape:
             raise ValueError("sweep has no axis: wrap the values to try in gdjax.over(...), or call gdjax.minimize.")
         differentiate.check(job, options.differentiate)
-        if traced.is_tracing():
+        if is_traced:
             return _traced(kind, job, options)
         if is_eager:
             with jax.disable_jit():
                 eager.evaluate_start(options, job)
-        result = _on_host(kind, job, options, feed)
+        result = _on_host(kind, job, options, machine, feed)
     if debugs_nans:
         eager.replay_failure(options, job, result)
     return result
@@ -62,12 +64,12 @@ def _traced(kind: type[R], job: Job, options: Options) -> R:
     return kind.of(fields_of_job(job) | fields | {"checkpoint": None})
 
 
-def _on_host(kind: type[R], job: Job, options: Options, feed: Feed | None) -> R:
-    machine = Machine(options.devices, job.grid.is_sweep)
-    file = None if options.checkpoint is None else Autosave(options.checkpoint, machine)
+def _on_host(kind: type[R], job: Job, options: Options, machine: Machine, feed: Feed | None) -> R:
+    file = None if options.checkpoint is None else Autosave(options.checkpoint, machine.peers)
     monitor = Monitor(job.max_steps, options.progress, options.time_limit, catches_sigterm=file is not None)
+    record, earlier = call_record.describe(job), (file and file.load()) or options.resume
+    call_record.check_peers(machine.peers, record, job, options.prune, earlier)
     with monitor, Scheduler(job, machine, monitor, feed) as scheduler:
-        record = call_record.describe(job)
 
         def result_by(ending: Cause) -> R:
             fields = fields_of_job(job) | fields_of_report(job, *scheduler.report(), ending)
@@ -75,11 +77,10 @@ def _on_host(kind: type[R], job: Job, options: Options, feed: Feed | None) -> R:
             return kind.of(fields, lambda _: {"checkpoint": saved()})
 
         scheduler.begin()
-        if file and file.path.exists():
-            fields = files.load(file.path)
-            checkpoint.restore(scheduler, record, (Sweep if "axes" in fields else Outcome).of(fields), file.path)
-        elif options.resume is not None:
-            checkpoint.restore(scheduler, record, options.resume)
+        if earlier is not None:
+            checkpoint.restore(
+                scheduler, record, earlier, file.path if file and earlier is not options.resume else None
+            )
         if options.callback is not None:
             monitor.listeners.append(Snapshots(kind, scheduler, record, options.callback))
         if file:
@@ -91,6 +92,8 @@ def _on_host(kind: type[R], job: Job, options: Options, feed: Feed | None) -> R:
             result = result_by(ending)
             if file:
                 file.save(result)
+        with monitor.keeping_errors():
+            machine.peers.close(monitor.error)
     if (error := monitor.error) is not None:
         if result is not None:
             vars(error)["result"] = result

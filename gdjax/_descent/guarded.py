@@ -3,6 +3,8 @@
 A loop calls `step` up to `steps_to_sync` times, and then `sync`, which does all that is too costly for every step.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -59,11 +61,25 @@ def step(problem: Problem, run: Run) -> Run:
     return run.having_seen(run.state.point, is_finite).ended_if(~is_finite, Cause.NON_FINITE)
 
 
-def steps_to_sync(problem: Problem, now: Array, for_rows: bool) -> Array:
-    """The steps that may follow step `now` before the next `sync`. With `for_rows`, each row of history gets one."""
+def sync_period(problem: Problem) -> int | None:
+    """The fewest steps between two calls of `sync` that a row or an epoch forces, if any does."""
+    periods = [epochs.period(problem)] * problem.has_minibatches + (
+        [problem.recorder.every] if problem.recorder else []
+    )
+    return None if not periods or has_quick_rows(problem) else math.gcd(*periods)
+
+
+def has_quick_rows(problem: Problem) -> bool:
+    """Whether rows come at every step and need no `sync`, since nothing judges them or must be evaluated for them."""
+    is_dense = problem.recorder is not None and problem.recorder.every == 1
+    return is_dense and not (problem.has_minibatches or problem.is_monitored)
+
+
+def steps_to_sync(problem: Problem, now: Array) -> Array:
+    """The steps that may follow step `now` before the next `sync`."""
     period = epochs.period(problem)
     steps = period - now % period if problem.has_minibatches else cycles.steps_to_search(now)
-    if problem.recorder and for_rows:
+    if problem.recorder and not has_quick_rows(problem):
         return jnp.minimum(steps, problem.recorder.every - now % problem.recorder.every)
     return steps
 

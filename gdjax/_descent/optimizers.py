@@ -82,4 +82,4 @@ class Optax:
         return self.init_program(params)
 
     def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
-        return self.update_program(state, objective, point._replace(aux=[], next_state=[]))
+        return self.update_program(state, jax.tree.leaves(objective), point._replace(aux=[], next_state=[]))

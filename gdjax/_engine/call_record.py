@@ -16,7 +16,10 @@ from gdjax._descent import rules
 from gdjax._descent.criteria import GradNorm
 from gdjax._engine import digest
 from gdjax._engine.job import Job
+from gdjax._engine.peers import Peers
+from gdjax._engine.prune import Halving
 from gdjax._inputs.data import Minibatches, Window, is_stream
+from gdjax._results.result import Outcome
 from gdjax._results.version import __version__
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Code, Program
@@ -75,6 +78,24 @@ def difference(saved: CallRecord, current: CallRecord) -> str | None:
         if key != "libraries" and key in saved and not _agree(key.split()[-1], saved[key], now, is_alike):
             return key.split()[0]
     return None
+
+
+def check_peers(peers: Peers, record: CallRecord, job: Job, prune: Halving | None, earlier: Outcome | None) -> None:
+    """Refuse a sweep whose processes were given different calls, which would mix their problems in one result."""
+    if peers.count == 1:
+        return
+    window = job.problems[0].objective.window
+    record = record | {
+        "axes": _checksum(job.grid.sizes),
+        "max_steps": str(job.max_steps),
+        "prune": repr(prune),
+        "resume or checkpoint": _checksum(earlier and np.asarray(earlier.steps).tobytes()),
+        "args first digests": digest.digests(window and [leaf[0] for leaf in jax.tree.leaves(window.items)]),
+    }
+    first, *others = peers.trees("call", record)
+    for rank, other in enumerate(others, 1):
+        if argument := difference(first, other):
+            raise ValueError(f"{argument} differs between processes 0 and {rank}: make the same call in all.")
 
 
 def _agree(kind: str, then: str | np.ndarray, now: str | np.ndarray, same_libraries: bool) -> bool:

@@ -81,7 +81,7 @@ def _fields(run: Run) -> Fields:
 def capture(scheduler: Scheduler, record: CallRecord) -> Callable[[], Checkpoint]:
     """Fetch the states, which on a CPU copies nothing. The function that is returned puts them in order."""
     groups = [
-        scheduler.machine.gather_lists([(batch.lanes, batch.fetch(batch.current)) for batch in group.batches])
+        scheduler.gather("states", [(batch.lanes, batch.fetch(batch.current)) for batch in group.batches])
         for group in scheduler.groups
     ]
     return lambda: {"call": record, "states": [_fields(in_lane_order(parts)[1]) for parts in groups]}
@@ -166,8 +166,8 @@ def _restore_rows(scheduler: Scheduler, curves: History | Log) -> None:
     if fresh := scheduler.rows.contents():
         leaves, treedef = jax.tree.flatten(fresh[1])
         rows = jax.tree.unflatten(treedef, _shaped_like(leaves, jax.tree.leaves(rows), "record"))
-        kept = np.flatnonzero(rows.step % recorder.every == 0)  # A run's end is a row only as long as it is the end.
-        kept = kept if scheduler.machine.rank == 0 else kept[:0]  # The processes pool their rows.
+        # A run's end is a row only as long as it is the end.
+        kept = np.flatnonzero((rows.step % recorder.every == 0) & scheduler.is_own[lanes])
         scheduler.rows = RowBuffer()
         scheduler.rows.append(*take((lanes, rows), kept))
 

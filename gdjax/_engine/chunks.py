@@ -31,11 +31,12 @@ class ChunkSizer:
             max(_CHUNK_SECONDS / (pace * tiles), 10 * sync_steps if group.spills else 0),
             1024 if self._last is None else max(16 * self._last[0], now),
         ]
-        if plan.width > 1 and (tiles > 1 or plan.shrinks):
+        if plan.width > 1 and (tiles > 1 or plan.on_gpu):
             limits.append(self._until_waste_outweighs_a_sync(now, lanes, sync_steps))
+        length = max(int(min(limits)) // plan.block, 1) * plan.block  # Part of a block takes as long as all of it.
         if recorder := group.problem.recorder:
-            limits.append((plan.rows - 1) * recorder.every)
-        self._last = max(int(min(limits)), 1), lanes
+            length = min(length, (plan.rows - 1) * recorder.every)
+        self._last = length, lanes
         return self._last[0]
 
     def _guess_pace(self) -> float:
@@ -46,7 +47,8 @@ class ChunkSizer:
         passes = epochs.judges_every_epoch(problem) + (
             problem.objective.epoch / problem.recorder.every if problem.recorder and problem.has_whole_rows else 0
         )
-        return (1 + passes) * profile.work * plan.width / (8 if plan.elementwise else 1) * _OPERATION_SECONDS
+        at_once = 1000 if plan.on_gpu else 8 if plan.elementwise else 1
+        return (1 + passes) * profile.work * plan.width / at_once * _OPERATION_SECONDS
 
     def _until_waste_outweighs_a_sync(self, now: int, lanes: int, sync_steps: float) -> float:
         """Lanes that end keep their places until the next sync, which wastes about `hazard * length**2 / 2` steps."""

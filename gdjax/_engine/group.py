@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -29,6 +28,7 @@ T = TypeVar("T")
 Rows = tuple[np.ndarray, History]  # New rows of history, and the lane of each.
 
 _BYTE_SECONDS = 5e-10  # Moving a byte of state takes about this long.
+_COMPILE_SECONDS = 3.0  # A narrower tile is compiled only once it would have saved this long.
 
 
 class _Binding(NamedTuple):
@@ -47,13 +47,19 @@ class Group:
         self.programs, self._shared, _ = binding = self._bind(self.problem)
         self._per_lane, window = take_apart(self.problem)[1], self.problem.objective.window
         self._bindings = {} if window is None else {feed.shapes(window): binding}
-        size, workers = job.grid.size // len(job.problems), machine.workers * machine.processes
+        self.lanes = machine.share(job.lanes(index))
+        size, workers = max(len(self.lanes), 1), machine.workers
         free_bytes, epoch = machine.free_bytes(), self.problem.objective.epoch * self.problem.has_minibatches
         self.plan = strategy.choose(self.programs.profile, size, machine.platform, workers, free_bytes, epoch)
         self.run_bytes = byte_count(self.programs.run)
         # A sweep that would crowd its devices waits in the host's memory, and visits them a batch at a time.
-        self.spills = machine.platform != "cpu" and 3 * job.grid.size * self.run_bytes > workers * free_bytes
+        self.spills = machine.platform != "cpu" and 3 * len(job.problems) * size * self.run_bytes > workers * free_bytes
+        # Swept data that many lanes have in common takes far more memory by lane than it does by axis.
+        self.swept_bytes = byte_count(self.programs.signature.per_lane)
+        room = self.run_bytes if machine.platform == "cpu" else workers * free_bytes // (4 * len(job.problems) * size)
+        self.keeps_swept_data = not self.spills and self.swept_bytes <= room
         self.batches: list[Batch] = []
+        self._forgone = 0.0
         self.pace = 0.0  # The seconds for one step of one tile in the last chunk, or 0 before the first.
 
     def _bind(self, problem: Problem) -> _Binding:
@@ -81,7 +87,8 @@ class Group:
     def deal(self) -> None:
         """Make this process's batches, which have no state yet."""
         machine = self.machine
-        lanes = machine.share(self.job.lanes(self.index))
+        # A process that got no lane runs a spare one, so that it has the same things to exchange as the others.
+        lanes = self.lanes if len(self.lanes) else self.job.lanes(self.index)[:1]
         plan = self.plan.for_lanes(math.ceil(len(lanes) / machine.workers))
         shares, devices = _interleave(lanes, plan, machine.workers), machine.devices
         self.batches = [
@@ -104,9 +111,15 @@ class Group:
                 _busiest(tiles, workers) for tiles in ([b.busy_tiles for b in old], np.ceil(np.divide(live, width)))
             )
             best = math.ceil(sum(live) / plan.width / workers) * plan.width / width
-            if best >= 0.9 * now or (now - best) * self.pace * length <= self.seconds_to_move(old):
+            gain = (now - best) * self.pace * length
+            if best >= 0.9 * now or gain <= self.seconds_to_move(old):
                 continue
-            if plan.shrinks or self.problem.needs_clock or closed > 1.1 * best + (best > 4):
+            self._forgone += gain
+            if self._forgone < _COMPILE_SECONDS and not self.programs.has("advance", plan, device):
+                plan = old[0].plan
+                if len(old) == 1:
+                    continue
+            if plan.on_gpu or self.problem.needs_clock or closed > 1.1 * best + (best > 4):
                 self._regroup(old, plan, workers)
             else:
                 for batch in old:
@@ -117,9 +130,10 @@ class Group:
 
     def narrow(self) -> bool:
         """After running out of memory, halve the batches and keep them on the host. Returns whether that was new."""
-        if self.plan.width == 1 and self.spills:
+        if self.plan.capacity == 1 and self.spills:
             return False
-        self.plan, self.spills = replace(self.plan, width=max(self.plan.width // 2, 1)), True
+        self.plan, self.spills = self.plan.halved(), True
+        self.keeps_swept_data = False
         if not all(hasattr(batch, "run") for batch in self.batches):
             self.deal()
             return True
@@ -136,7 +150,7 @@ class Group:
         shares += [(self.plan, ended[at : at + self.plan.capacity]) for at in range(0, len(ended), self.plan.capacity)]
         # A CPU's memory is the host's, and NumPy moves it with nothing to compile.
         with jax.enable_x64(self.programs.signature.x64):
-            new = regroup(old, shares, on_host=self.spills or not self.plan.shrinks)
+            new = regroup(old, shares, on_host=self.spills or not self.plan.on_gpu)
         self.batches = [batch for batch in self.batches if batch not in old] + new
 
     def compile(self, stages: list[Stage], chosen: list[Batch]) -> None:
@@ -184,8 +198,7 @@ class Group:
     def _call(self, stage: Stage, batch: Batch, *inputs: object) -> tuple[T, Progress]:
         per_lane = batch.per_lane or self._by_lane(self._per_lane, batch)
         with jax.enable_x64(self.programs.signature.x64):
-            # Swept data that many lanes have in common would take far more memory by lane than it does by axis.
-            if not batch.per_lane and not self.spills and byte_count(per_lane) <= batch.plan.capacity * self.run_bytes:
+            if not batch.per_lane and self.keeps_swept_data:
                 per_lane = batch.per_lane = jax.device_put(per_lane, batch.device)
             program = self.programs.get(stage, batch.plan, batch.device)
             output, _ = program(self._shared[batch.device], per_lane, *inputs)
@@ -199,7 +212,7 @@ def _busiest(tiles: Sequence[float] | np.ndarray, workers: int) -> float:
 
 def _interleave(lanes: np.ndarray, plan: Strategy, workers: int) -> list[np.ndarray]:
     """Shares for a batch each, which take turns, so that a sorted grid does not leave one worker all its slow lanes."""
-    unit = 1 if plan.shrinks else plan.width  # Neighbours tend to end together, so a CPU's tiles stay whole.
+    unit = 1 if plan.on_gpu else plan.width  # Neighbours tend to end together, so a CPU's tiles stay whole.
     units = math.ceil(len(lanes) / unit)
     count = min(math.ceil(len(lanes) / plan.capacity / workers) * workers, units)
     places = ((np.arange(first, units, count)[:, None] * unit + np.arange(unit)).ravel() for first in range(count))

@@ -1,32 +1,25 @@
 """The devices, cores, memory and other processes that a call may use."""
 
-import pickle
 from collections.abc import Sequence
-from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from gdjax._engine import limits
-
-T = TypeVar("T")
+from gdjax._engine.peers import Peers
 
 
 class Machine:
-    def __init__(self, devices: Sequence[jax.Device] | None, is_sweep: bool) -> None:
-        rank = jax.process_index()
+    def __init__(self, devices: Sequence[jax.Device] | None, may_share: bool) -> None:
+        """With `may_share`, the default devices are all that there are, in every process."""
         if devices is None:
-            self.devices, is_shared = _default_devices(is_sweep), is_sweep
-        elif isinstance(devices, Sequence | np.ndarray) and all(isinstance(d, jax.Device) for d in devices):
-            self.devices = [device for device in devices if device.process_index == rank]
-            is_shared = len(self.devices) < len(devices)
-        else:
+            devices = _default_devices(may_share)
+        elif not isinstance(devices, Sequence | np.ndarray) or not all(isinstance(d, jax.Device) for d in devices):
             raise TypeError(f"devices must be a list like jax.devices(), not {devices!r}.")
-        self.rank: int = rank if is_shared else 0
-        self.processes: int = jax.process_count() if is_shared else 1
-        if not self.devices or len({device.platform for device in self.devices}) > 1:
+        self.devices = [device for device in devices if device.process_index == jax.process_index()]
+        if not self.devices or len({device.platform for device in devices}) > 1:
             raise ValueError("devices must hold at least one device of this process, and all of one kind.")
+        self.peers = Peers(_one_of_each_process(devices))
         self.platform = self.devices[0].platform
         self.workers = max(len(self.devices), limits.cores() if self.platform == "cpu" else 1)
 
@@ -38,27 +31,28 @@ class Machine:
         return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
 
     def share(self, lanes: np.ndarray) -> np.ndarray:
-        """The lanes of this process. They are drawn at random, since an even stride could fall in with the grid's."""
-        if self.processes == 1:
+        """This process's lanes, in proportion to its workers. An even stride could fall in with the grid's."""
+        if self.peers.count == 1:
             return lanes
-        return np.sort(np.random.default_rng(0).permutation(lanes)[self.rank :: self.processes])
-
-    def gather_lists(self, mine: list[T]) -> list[T]:
-        return [item for items in self.gather(mine) for item in items]
-
-    def gather(self, mine: T) -> list[T]:
-        """What each process passed in, by rank."""
-        if self.processes == 1:
-            return [mine]
-        payload = np.frombuffer(pickle.dumps(mine), np.uint8)
-        length_in_bits = int(multihost_utils.process_allgather(np.int32(len(payload).bit_length())).max())
-        padded = np.pad(payload, (0, 2**length_in_bits - len(payload)))  # Few sizes, so few compilations.
-        return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+        ends = np.cumsum(self.peers.numbers("workers", self.workers))
+        shares = np.split(np.random.default_rng(0).permutation(lanes), ends[:-1] * len(lanes) // ends[-1])
+        return np.sort(shares[self.peers.rank])
 
 
-def _default_devices(is_sweep: bool) -> list[jax.Device]:
+def default_platform() -> str:
+    return _default_devices(may_share=False)[0].platform
+
+
+def _default_devices(may_share: bool) -> list[jax.Device]:
     chosen = jax.default_device.value
     if isinstance(chosen, jax.Device):
         return [chosen]
-    local = jax.local_devices(backend=chosen)
-    return local if is_sweep and local[0].platform != "cpu" else local[:1]
+    if not may_share:
+        return jax.local_devices(backend=chosen)[:1]
+    every = jax.devices(chosen)
+    return _one_of_each_process(every) if every[0].platform == "cpu" else every
+
+
+def _one_of_each_process(devices: Sequence[jax.Device]) -> list[jax.Device]:
+    by_process = {device.process_index: device for device in reversed(devices)}
+    return [by_process[process] for process in sorted(by_process)]

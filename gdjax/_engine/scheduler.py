@@ -14,7 +14,7 @@ from gdjax._descent.history import Log
 from gdjax._descent.report import Report
 from gdjax._descent.status import HAS_FAILED, STATUS_OF, Cause, Status
 from gdjax._engine import limits
-from gdjax._engine.batch import Batch, concatenate, in_lane_order
+from gdjax._engine.batch import Batch, concatenate, in_lane_order, take
 from gdjax._engine.chunks import ChunkSizer
 from gdjax._engine.feed import Feed
 from gdjax._engine.group import Group, Rows
@@ -38,7 +38,10 @@ class Scheduler:
         self.job, self.machine, self.monitor, self.feed = job, machine, monitor, feed
         self._window = feed and feed.window
         self.groups = [Group(job, index, machine) for index in range(len(job.problems))]
+        self.peers, self.is_own = machine.peers, np.zeros(job.grid.size, bool)
         limits.check_grid(job.grid.shape, max(group.run_bytes for group in self.groups))
+        for group in self.groups:
+            self.is_own[group.lanes] = True
         problem = job.problems[0]
         if problem.recorder and problem.rule is None:  # With a rule, the budget says nothing of the steps to come.
             rows = job.grid.size * (job.max_steps // problem.recorder.every + 2)
@@ -76,12 +79,13 @@ class Scheduler:
                 self.monitor.sync(self._summary, is_last=now == max_steps)
             if now == max_steps:
                 return Cause.BUDGET
-            if cause := max(self.machine.gather(self.monitor.cause() or self._history_is_full() or self._fetch(now))):
+            cause = self.monitor.cause() or self._history_is_full() or self._fetch(now)
+            if cause := Cause(max(self.peers.numbers("cause", cause))):
                 return cause
             has_advanced = not (prune and prune.next_cut(now - 1) == now and self._cut(prune, now))
             if has_advanced:
                 until = min(prune.next_cut(now), max_steps) if prune else max_steps
-                until = min(until, *self.machine.gather(self.feed.end)) if self.feed else until
+                until = min(until, *self.peers.numbers("window", self.feed.end)) if self.feed else until
                 self.advance(now, until)
 
     def advance(self, now: int, until: int) -> None:
@@ -106,14 +110,23 @@ class Scheduler:
     def report(self) -> tuple[Report, Log | None]:
         """The report on all lanes, in the grid's order, and their history."""
         if self.feed:  # All runs are judged on one item: the next that any would have used.
-            step = min(self._now(), max(self.machine.gather(max(int(batch.step.max()) for batch in self.batches))))
+            step = min(
+                self._now(), max(self.peers.numbers("last", max(int(batch.step.max()) for batch in self.batches)))
+            )
             self._fetch(step - 1)
             self._show(self.feed.usual.only(step))
         mine = [part for group in self.groups for part in self.run(group, "finish", group.finish)]
-        report = in_lane_order(self.machine.gather_lists(mine))[1]
+        report = in_lane_order(self.gather("report", mine))[1]
         if report.end is None:
             return report, None
-        return report, Log(*concatenate(list(filter(None, self.machine.gather(self.rows.contents())))), report.end)
+        return report, Log(*concatenate(self.gather("rows", list(filter(None, [self.rows.contents()])))), report.end)
+
+    def gather(self, name: str, parts: list[tuple[np.ndarray, T]]) -> list[tuple[np.ndarray, T]]:
+        """All processes' pairs of lanes and trees with a row for each."""
+        if self.peers.count == 1:
+            return parts
+        mine = concatenate(parts)
+        return self.peers.trees(name, take(mine, np.flatnonzero(self.is_own[mine[0]])))
 
     def run(
         self, group: Group, stage: Stage, work: Callable[[Batch], T], is_due: Callable[[Batch], bool] = lambda _: True
@@ -124,7 +137,7 @@ class Scheduler:
             try:
                 group.compile([stage], due)
                 return self._in_threads(work, due)
-            except jax.errors.JaxRuntimeError as error:
+            except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises the first only on a first call.
                 if "RESOURCE_EXHAUSTED" not in str(error) or not group.narrow():
                     raise
 
@@ -145,7 +158,7 @@ class Scheduler:
 
     def _now(self) -> int:
         """The step of the live lane that is furthest behind, or `max_steps` if there is none."""
-        return min(self.machine.gather(min([self.job.max_steps, *(batch.clock for batch in self.batches)])))
+        return min(self.peers.numbers("clock", min([self.job.max_steps, *(batch.clock for batch in self.batches)])))
 
     def _fetch(self, step: int) -> Cause:
         """Put the stream's item for `step` on the devices, or say why that cannot be done."""
@@ -176,22 +189,22 @@ class Scheduler:
     def _cut(self, prune: Halving, now: int) -> bool:
         """Prune, unless that was done at this step before an interruption. Returns whether any lane ended."""
         is_past = (np.any((b.step > now) | ((b.step == now) & (b.cause == Cause.PRUNED))) for b in self.batches)
-        if any(self.machine.gather(any(is_past))):
+        if any(self.peers.numbers("cut", any(is_past))):
             return False
 
         problem = self.job.problems[0]
         is_known = not (problem.has_minibatches or problem.is_monitored)  # The last batch's loss says too little.
 
         def live_scores(group: Group, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-            return batch.lanes[batch.live], (batch.loss if is_known else group.score(batch))[batch.live]
+            return batch.lanes[batch.live], (batch.loss if is_known else group.score(batch))[batch.live].astype(float)
 
-        mine = []
+        mine = [(np.zeros(0, int), np.zeros(0))]
         for group in self.groups:
             stage: Stage = "advance" if is_known else "score"
             mine += self.run(group, stage, functools.partial(live_scores, group), lambda batch: batch.busy_tiles > 0)
-        lanes, losses = in_lane_order(self.machine.gather_lists(mine))
+        lanes, losses = in_lane_order(self.gather("scores", mine))
         is_loser = np.zeros(self.job.grid.size, bool)
-        is_loser[lanes[prune.losers(losses.astype(float))]] = True
+        is_loser[lanes[prune.losers(losses)]] = True
         for batch in self.batches:
             batch.set_cause(np.where(is_loser[batch.lanes], np.int32(Cause.PRUNED), batch.cause))
         return bool(is_loser.any())

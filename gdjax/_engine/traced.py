@@ -13,9 +13,11 @@ from gdjax._descent.report import Report
 from gdjax._descent.run import Run
 from gdjax._engine import limits
 from gdjax._engine.job import Job
+from gdjax._engine.machine import default_platform
 from gdjax._lowering.compiled import CACHED_PROBLEMS
 from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import ProblemDef, Tile, take_apart
+from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, byte_count
 
 _ROWS = 64  # Under vmap, a loop selects its whole buffer at every step, so the buffer is kept short.
@@ -38,17 +40,20 @@ def solve(job: Job, constant: bool = False) -> tuple[Report, History | None]:
         inputs = job.grid.by_lane(per_lane, lanes), lax.optimization_barrier(shared), job.grid.by_lane(job.x0, lanes)
         inputs = lax.stop_gradient(inputs) if constant else inputs
         rows = -(-job.max_steps // problem.recorder.every) if problem.recorder else 0
-        parts.append(_program(definition, rows)(*inputs, jnp.asarray(job.max_steps, jnp.int32)))
+        with precision(is_exact=True, platform=default_platform()):
+            parts.append(
+                _program(definition, rows, default_platform() == "cpu")(*inputs, jnp.asarray(job.max_steps, jnp.int32))
+            )
     if len(parts) == 1:
         return parts[0]
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[np.argsort(np.concatenate(order))], *parts)
 
 
 @functools.lru_cache(CACHED_PROBLEMS)
-def _program(definition: ProblemDef, rows: int) -> jax.stages.Wrapped:
+def _program(definition: ProblemDef, rows: int, is_cpu: bool) -> jax.stages.Wrapped:
     def descend(per_lane: Leaves, shared: Leaves, x0: Leaves, max_steps: Array) -> tuple[Report, History | None]:
-        block = 1 if jax.default_backend() == "cpu" else 32
-        tile = Tile(definition, per_lane, shared, Strategy(len(x0[0]), block=block, rows=_ROWS))
+        plan = Strategy(len(x0[0]), block=1 if is_cpu else 32, on_gpu=not is_cpu, rows=_ROWS)
+        tile = Tile(definition, per_lane, shared, plan)
         run, first = tile.begin(x0)
         if first is None:
             return tile.finish(_advance(tile, run, x0, max_steps)[0], x0), None

@@ -41,11 +41,14 @@ class Minibatches:
         return -(-self.rows // self.size)
 
     def at(self, step: Array) -> ArrayTree:
+        rows = self.rows_at(step)
+        return jax.tree.map(lambda leaf: leaf[rows], self.data)
+
+    def rows_at(self, step: Array, unrolls: bool = False) -> Array:
         epoch, batch = jnp.divmod(step, self.epoch)
         # The last batch fills up from the front of the epoch's order.
         places = (batch * self.size + jnp.arange(self.size, dtype=batch.dtype)) % self.rows
-        rows = _shuffle(places, self.rows, jax.random.fold_in(self.key, epoch))
-        return jax.tree.map(lambda leaf: leaf[rows], self.data)
+        return _shuffle(places, self.rows, jax.random.fold_in(self.key, epoch), unrolls)
 
 
 @node
@@ -139,7 +142,7 @@ def _checked_key(key: PRNGKey | Over) -> Array:
     return checks.as_leaf(key)
 
 
-def _shuffle(places: Array, rows: int, key: Array) -> Array:
+def _shuffle(places: Array, rows: int, key: Array, unrolls: bool) -> Array:
     """Where a random permutation of `rows` sends `places`, in time and memory for those places alone.
 
     This is the swap-or-not shuffle: each round pairs the rows by a reflection, and each pair tosses one coin.
@@ -154,4 +157,4 @@ def _shuffle(places: Array, rows: int, key: Array) -> Array:
         coin = (coin ^ (coin >> 15)) * np.uint32(0x85EBCA6B)
         return jnp.where(coin >> 31 == 1, partner, place), None
 
-    return lax.scan(one_round, places.astype(jnp.uint32), bits)[0]
+    return lax.scan(one_round, places.astype(jnp.uint32), bits, unroll=unrolls)[0]

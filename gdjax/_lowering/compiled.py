@@ -12,11 +12,11 @@ from jax import Array, ShapeDtypeStruct, lax
 from gdjax._descent import guarded
 from gdjax._descent.objective import STEP
 from gdjax._descent.run import Run
-from gdjax._lowering import elementwise
+from gdjax._lowering import elementwise, window
 from gdjax._lowering.profile import Profile
 from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import ProblemDef, Tile
-from gdjax._tracing.program import full_precision
+from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, byte_count, example
 
 Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish"]  # The methods of `Tile`.
@@ -72,27 +72,32 @@ class Programs:
         step = jax.make_jaxpr(lambda leaves, run: guarded.step(fill(*leaves), run))(leaves, self.run)
         differs = [True] * len(signature.per_lane) + [False] * len(signature.shared)
         differs += [leaf is not self.run.step for leaf in jax.tree.leaves(self.run)]
-        self.profile = Profile.of(step, differs, byte_count(row))
+        problem = fill(*leaves)
+        in_window = functools.cache(lambda: window.size(fill, self.run, *cast(tuple[Leaves, Leaves], leaves)))
+        self.profile = Profile.of(step, differs, byte_count(row), guarded.sync_period(problem), in_window)
 
     def get(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Compiled:
         return self._compiled[stage, plan, device]
 
+    def has(self, stage: Stage, plan: Strategy, device: jax.Device) -> bool:
+        return (stage, plan, device) in self._compiled
+
     def compile(self, stages: list[Stage], plan: Strategy, device: jax.Device) -> None:
         """Compile ahead of time, so that the caller's JAX settings hold whichever thread runs the result."""
-        missing = [stage for stage in stages if (stage, plan, device) not in self._compiled]
+        missing = [stage for stage in stages if not self.has(stage, plan, device)]
         if not missing:
             return
-        with ThreadPoolExecutor(2) as pool, full_precision():
-            # Each stage is compiled while the next is lowered.
-            futures = [pool.submit(_compile, self._lower(s, plan, device), _options(s, plan, device)) for s in missing]
+        with ThreadPoolExecutor(2) as pool, precision(is_exact=True, platform=device.platform):
+            # These are gdjax's own products. Each stage is compiled while the next is lowered.
+            futures = [pool.submit(_compile, self.lower(s, plan, device), _options(s, plan, device)) for s in missing]
             for stage, future in zip(missing, futures, strict=True):
                 try:
                     self._compiled[stage, plan, device] = future.result()
                 except jax.errors.JaxRuntimeError:  # XLA drops options in time. Without them, the code is only slower.
                     plain = replace(plan, one_kernel=False)
-                    self._compiled[stage, plan, device] = self._lower(stage, plain, device).compile()
+                    self._compiled[stage, plan, device] = self.lower(stage, plain, device).compile()
 
-    def _lower(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Lowered:
+    def lower(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Lowered:
         def widen(leaf: ShapeDtypeStruct) -> ShapeDtypeStruct:
             return ShapeDtypeStruct((plan.capacity, *leaf.shape), leaf.dtype)
 

@@ -1,6 +1,7 @@
 """The size of one lane's step, read off its jaxpr."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -25,9 +26,18 @@ class Profile:
     has_convolution: bool
     is_simple: bool  # Whether the elementwise rewrite covers it.
     has_loop: bool  # Whether it holds a loop of unknown length, so that `work` is only a floor.
+    sync_period: int | None
+    in_window: Callable[[], tuple[int, int] | None] = field(compare=False)  # As `window.size`, which costs a trace.
 
     @classmethod
-    def of(cls, program: ClosedJaxpr, differs: list[bool], row_bytes: int) -> "Profile":
+    def of(
+        cls,
+        program: ClosedJaxpr,
+        differs: list[bool],
+        row_bytes: int,
+        sync_period: int | None,
+        in_window: Callable[[], tuple[int, int] | None],
+    ) -> "Profile":
         """`differs` says which of the program's inputs differ by lane."""
         jaxpr = program.jaxpr
         cost, equations = jaxprs.cost(jaxpr), list(jaxprs.equations(jaxpr))
@@ -42,6 +52,8 @@ class Profile:
             equations=len(equations),
             is_simple=all(map(elementwise.covers, equations)),
             has_loop=any(eqn.primitive.name in _OPAQUE for eqn in equations),
+            sync_period=sync_period,
+            in_window=in_window,
         )
 
 

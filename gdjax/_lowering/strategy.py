@@ -15,7 +15,9 @@ _NARROW_LAYER = 64  # Layers up to this wide are quicker with the rows of the ba
 _GPU_WORK = 2**31  # This many operations keep a GPU busy, and more lanes than that only make a step slower.
 _BRIEF_WORK = 2**21  # Unoptimised code does this many operations in a few milliseconds.
 _CALL_WORK = 2**30  # This many operations of one lane repay a call, so its history needs no more rows.
-_HISTORY_BYTES = 2**22  # One call may hold this much history on the device.
+_HISTORY_BYTES = 2**22  # One call on a CPU may hold this much history.
+_WINDOW_STEPS, _BLOCK_STEPS = 256, 32
+_WINDOW_NUMBERS, _WINDOW_WORK = 150, 2500  # A thread with more of either takes over 5 seconds to compile.
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Strategy:
     library: bool = False  # Whether XLA may call its library of kernels, which pays for large products.
     eager: bool = True  # Whether to look for a live lane at every step, which the cheapest steps cannot afford.
     block: int = 1  # The masked steps between two tests of the loop's condition.
+    window: bool = False  # Whether a block is one kernel, through `window.advance`.
     rows: int = 0  # The rows of history that one call can return.
-    shrinks: bool = False  # Whether to compile narrower tiles as lanes finish.
+    on_gpu: bool = False  # Then tiles narrow as lanes end, and a sum may round differently each time.
     brief_ends: bool = False  # Whether the first and last stage are too short to repay optimised code.
 
     @property
@@ -40,10 +43,15 @@ class Strategy:
         """For the stages without a loop, which compile sooner as one wide tile."""
         return replace(self, width=self.capacity, tiles=1) if self.one_kernel else self
 
+    def halved(self) -> "Strategy":
+        return replace(
+            self, width=max(self.width // 2, 1), tiles=max(self.tiles // 2, 1) if self.width == 1 else self.tiles
+        )
+
     def for_lanes(self, lanes: int) -> "Strategy":
         """The narrowest of a few widths that holds `lanes`."""
         width = self.width
-        while self.shrinks and width // 8 >= max(lanes, 1) and width >= 2048:
+        while self.on_gpu and width // 8 >= max(lanes, 1) and width >= 2048:
             width //= 8
         return replace(self, width=width)
 
@@ -53,7 +61,8 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
     share = math.ceil(lanes / workers)
     strategy = _for_cpu(profile, lanes, share, epoch > 0) if platform == "cpu" else _for_gpu(profile, share, free_bytes)
     most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
-    rows = profile.row_bytes and min(max(_HISTORY_BYTES // (profile.row_bytes * strategy.capacity), 2), most_rows)
+    history_bytes = _HISTORY_BYTES if platform == "cpu" else min(free_bytes // 16, 2**29)
+    rows = profile.row_bytes and min(max(history_bytes // (profile.row_bytes * strategy.capacity), 2), most_rows)
     is_brief = platform == "cpu" and lanes * profile.work * max(epoch, 1) <= _BRIEF_WORK
     return replace(strategy, rows=rows, brief_ends=is_brief)
 
@@ -83,9 +92,16 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
 
 def _for_gpu(profile: Profile, share: int, free_bytes: int) -> Strategy:
     width = _power_of_two(min(2 * share - 1, free_bytes // (4 * profile.footprint), _GPU_WORK // profile.work))
-    # A GPU copies each loop condition to the host and waits, so light steps go in blocks.
-    is_light = width * profile.work < _GPU_WORK // 8 and not profile.has_loop
-    return Strategy(width, block=32 if is_light else 1, shrinks=True)
+    size = profile.in_window() if profile.work <= _WINDOW_WORK else None
+    if size and size[0] <= _WINDOW_NUMBERS and size[1] <= _WINDOW_WORK:
+        block = _even(profile.sync_period or _WINDOW_STEPS, _WINDOW_STEPS)
+        return Strategy(width, block=block, window=True, on_gpu=True)
+    tiles, width = (
+        (_even(share, min(width, 16)), 1) if profile.has_convolution else (1, width)
+    )  # Batched, they are slow.
+    # A GPU copies each loop condition to the host and waits, so steps go in blocks.
+    block = 1 if profile.has_loop else _even(profile.sync_period or _BLOCK_STEPS, _BLOCK_STEPS)
+    return Strategy(width, tiles, block=block, on_gpu=True)
 
 
 def _even(lanes: int, most: int) -> int:

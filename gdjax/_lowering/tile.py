@@ -15,7 +15,7 @@ from gdjax._descent.history import History
 from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
 from gdjax._descent.run import Reviews, Run
-from gdjax._lowering import masking
+from gdjax._lowering import masking, window
 from gdjax._lowering.elementwise import LanesLast
 from gdjax._lowering.rows_last import with_rows_last
 from gdjax._lowering.strategy import Strategy
@@ -41,7 +41,8 @@ class Tile:
         self.definition, self.shared, self.plan = definition, shared, plan
         self.problem = definition.fill(per_lane, shared)  # Only its static parts may be read.
         self.lanes_last = LanesLast(shared, plan.width) if plan.elementwise else None
-        self.axis = -1 if plan.elementwise else None if plan.width == 1 else 0  # Where the lanes are within a stage.
+        # This is where the lanes are within a stage.
+        self.axis = -1 if plan.elementwise else None if plan.width == 1 and not plan.window else 0
         self.per_lane = self._inward(per_lane)
 
     def begin(self, x0: Leaves) -> tuple[Run, History | None]:
@@ -85,12 +86,10 @@ class Tile:
         run, problem = self._inward(run), self.problem
         now = jnp.minimum(jnp.min(run.step, where=run.running, initial=2**31 - 1), until)
         last = now + jnp.minimum(length, until - now)
-        # Rows that come at every step, and that nothing judges or must evaluate, are written without a sync.
-        has_quick_rows = problem.recorder is not None and problem.recorder.every == 1
-        has_quick_rows &= not (problem.has_minibatches or problem.is_monitored)
+        has_quick_rows = guarded.has_quick_rows(problem)
 
         def next_sync(step: Array, limit: Array) -> Array:
-            return step + jnp.minimum(guarded.steps_to_sync(problem, step, not has_quick_rows), limit - step)
+            return step + jnp.minimum(guarded.steps_to_sync(problem, step), limit - step)
 
         def sync(run: Run, now: Array, steps_before: Array) -> tuple[Run, History | None]:
             def one(problem: Problem, run: Run, before: Array) -> tuple[Run, History | None]:
@@ -107,6 +106,14 @@ class Tile:
             run, row = sync(run, now, old.step)
             return now, run, quick_rows if has_quick_rows else self._write(rows, row, now)
 
+        def block_in_windows(carry: _Carry) -> _Carry:
+            now, run, rows = carry
+            every = problem.recorder.every if problem.recorder else None
+            now = now + jnp.minimum(every - now % every, last - now) if every else last
+            ends = jnp.full_like(run.step, now) if every else run.step + jnp.minimum(length, until - run.step)
+            run = window.advance(self.definition.fill, run, ends, self.per_lane, self.shared, self.plan.block)
+            return now, run, self._write(rows, self._row(run), now)
+
         rows = None
         if problem.recorder:
             row = zeros_like(jax.eval_shape(sync, run, now, run.step)[1])
@@ -115,7 +122,7 @@ class Tile:
         def goes_on(carry: _Carry) -> Array:
             return (carry[0] < last) & jnp.any(carry[1].running & (carry[1].step < until))
 
-        _, run, rows = lax.while_loop(goes_on, block, (now, run, rows))
+        _, run, rows = lax.while_loop(goes_on, block_in_windows if self.plan.window else block, (now, run, rows))
         return self._outward(run), self._outward(rows, depth=1)
 
     def _steps(self, carry: _Carry, end: Array, own_ends: Array | None) -> _Carry:
@@ -131,22 +138,34 @@ class Tile:
 
         def step(carry: _Carry) -> _Carry:
             now, run, rows = carry
-            is_due = jnp.bool_(True) if plan.block == 1 else now < end
             if is_lone:
                 run = self._each(guarded.step, run)
             elif own_ends is None:
-                run = self._step_by_clock(run, run.running & (run.step == now) & is_due, now)
+                run = self._step_by_clock(run, run.running & (run.step == now), now)
             else:
-                run = self._each(masking.step, run, run.running & (run.step < own_ends) & is_due)
-            carry = now if is_lone else now + is_due.astype(jnp.int32), run, rows
-            if rows is None:
-                return carry
-            row = self._each(lambda problem, run: report.row(problem, run.state.point), run)
-            return carry[0], run, self._write(rows, row, clock(carry))
+                run = self._each(
+                    partial(masking.step, repeats=not plan.on_gpu), run, run.running & (run.step < own_ends)
+                )
+            carry = now if is_lone else now + 1, run, rows
+            return carry if rows is None else (carry[0], run, self._write(rows, self._row(run), clock(carry)))
+
+        def block(carry: _Carry) -> _Carry:
+            now, run, rows = carry
+            steps = now + jnp.arange(plan.block, dtype=now.dtype)
+            run, new = self._each(
+                partial(masking.block, steps=steps, end=end, has_rows=rows is not None), run, own_ends
+            )
+            if rows is not None:  # The rows of steps that were not due fall off the end.
+                places, new = (
+                    jnp.where(steps < end, steps % plan.rows, plan.rows),
+                    jax.tree.map(lambda cells: cells.swapaxes(0, 1) if self.axis == 0 else cells, new),
+                )
+                rows = jax.tree.map(lambda column, cells: column.at[places].set(cells, mode="drop"), rows, new)
+            return now + jnp.minimum(plan.block, end - now), run, rows
 
         carry = lax.while_loop(
             lambda carry: (clock(carry) < end) & (carry[1].running.any() if plan.eager or is_lone else True),
-            step if plan.block == 1 else lambda carry: lax.fori_loop(0, plan.block, lambda _, c: step(c), carry),
+            step if plan.block == 1 else block,
             carry,
         )
         return clock(carry), *carry[1:]
@@ -157,7 +176,10 @@ class Tile:
             i: jnp.max(run.state.opt_state[i], where=moves, initial=_LOWEST)
             for i in self.problem.optimizer.traits.counters
         }
-        return self._each(lambda problem, run, moves: masking.step(problem, run, moves, now, counters), run, moves)
+        return self._each(partial(masking.step, now=now, counters=counters, repeats=not self.plan.on_gpu), run, moves)
+
+    def _row(self, run: Run) -> History | None:
+        return self._each(lambda problem, run: report.row(problem, run.state.point), run)
 
     def _write(self, rows: History | None, row: History | None, now: Array) -> History | None:
         """Between two rows, this writes where the next one will go."""

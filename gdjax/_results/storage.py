@@ -8,7 +8,7 @@ import uuid
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import BinaryIO, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -36,9 +36,6 @@ class Named(dict[str, Array]):
 
 def write(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
     """Replace the file in one step, so that a crash leaves either the earlier file or the new one."""
-    arrays: dict[str, np.ndarray] = {}
-    manifest = {"format": "gdjax", "version": VERSION, "content": _encode(content, arrays)}
-    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     try:
@@ -46,7 +43,7 @@ def write(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
         with partial.open("wb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
-            np.savez(file, allow_pickle=False, **arrays)
+            dump(file, content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
@@ -71,16 +68,29 @@ def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, object]]:
     """The file's format version, and its content."""
     with open(path, "rb") as file:
         try:
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            manifest = json.loads(archive["manifest"].tobytes())
-            if manifest["format"] != "gdjax":
-                raise KeyError("format")
-            if (version := manifest["version"]) <= VERSION:
-                content = _decode(manifest["fields" if version == 1 else "content"], archive)
-                return version, cast(dict[str, object], content)
+            version, content = parse(file)
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError, NotImplementedError) as error:
             raise ValueError(f"{path} is damaged, truncated, or no file that gdjax saved.") from error
-    raise ValueError(f"{path} has format version {version}, newer than {VERSION}: upgrade gdjax to open it.")
+    if version > VERSION:
+        raise ValueError(f"{path} has format version {version}, newer than {VERSION}: upgrade gdjax to open it.")
+    return version, content
+
+
+def dump(file: BinaryIO, content: Mapping[str, object]) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    manifest = {"format": "gdjax", "version": VERSION, "content": _encode(content, arrays)}
+    np.savez(file, allow_pickle=False, **arrays, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+
+
+def parse(file: BinaryIO) -> tuple[int, dict[str, object]]:
+    """The format version, and the content, which is empty if the version is from a later release."""
+    archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+    manifest = json.loads(archive["manifest"].tobytes())
+    if manifest["format"] != "gdjax":
+        raise KeyError("format")
+    if (version := manifest["version"]) > VERSION:
+        return version, {}
+    return version, cast(dict[str, object], _decode(manifest["fields" if version == 1 else "content"], archive))
 
 
 def shaped_like(like: object, saved: object, leading: int) -> ArrayTree:

@@ -6,7 +6,6 @@ exactly where the computation is the same. So it is all that a cache of compilat
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Generic, TypeVar, cast
 
@@ -15,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, errors
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
-from jax.lax import Precision
 from jax.tree_util import PyTreeDef
 
 from gdjax._tracing import jaxprs
@@ -61,7 +59,7 @@ class Code:
                 return atom.val
             return jax.lax.index_in_dim(numbers, next(position), keepdims=False).astype(jaxprs.aval(atom).dtype)
 
-        outputs = jaxprs.interpret(self.jaxpr, consts, jax.tree.leaves((bound, args)), _bind, literal)
+        outputs = jaxprs.interpret(self.jaxpr, consts, jax.tree.leaves((bound, args)), jaxprs.bind, literal)
         return self.out_tree.unflatten(map(jnp.asarray, outputs))
 
 
@@ -108,8 +106,7 @@ def trace(name: str, fun: Callable[..., T], bound: Leaves, *args: object, lift_n
     """
     examples = jax.tree.map(example, (bound, *args))
     try:
-        with full_precision():
-            closed, shapes = jax.make_jaxpr(lambda *inputs: fun(*inputs), return_shape=True)(*examples)
+        closed, shapes = jax.make_jaxpr(lambda *inputs: fun(*inputs), return_shape=True)(*examples)
     except errors.TracerBoolConversionError as error:
         mend = "use jnp.where or jax.lax.cond"
         raise TypeError(f"{name} has a Python `if`, `while`, `min` or `max` on a traced value: {mend}.") from error
@@ -123,19 +120,6 @@ def trace(name: str, fun: Callable[..., T], bound: Leaves, *args: object, lift_n
     numbers = _numbers(closed.jaxpr) if lift_numbers else None
     code = Code(closed.jaxpr, jax.tree.structure(shapes), lift_numbers)
     return Program(list(map(fresh, closed.consts)), numbers, list(map(fresh, bound)), code)
-
-
-def full_precision() -> AbstractContextManager[object]:
-    """Ask for exact products. A GPU's default, TF32, leaves a floor in the gradient far above the usual tolerances."""
-    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
-
-
-def _bind(eqn: JaxprEqn, operands: Leaves) -> Leaves:
-    """A CPU always multiplies at full precision, but asking for it makes XLA sum a long product in a slow order."""
-    is_strict = eqn.primitive.name == "dot_general" and eqn.params["precision"] == (Precision.HIGHEST,) * 2
-    if is_strict and jaxprs.multiplications(eqn) > jaxprs.SMALL_PRODUCT and jax.default_backend() == "cpu":
-        eqn = eqn.replace(params=eqn.params | {"precision": (Precision.DEFAULT,) * 2})
-    return jaxprs.bind(eqn, operands)
 
 
 def _numbers(jaxpr: Jaxpr) -> Array:
