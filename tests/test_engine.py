@@ -85,7 +85,7 @@ def test_other_operations_equal_plain_vmap(x64, fun, lanes):
 
 def test_strategy_follows_the_problem_and_the_device():
     def profile(work, footprint, is_simple=True):
-        return Profile(work, footprint, 0, 0, 0, 50, has_convolution=False, is_simple=is_simple, has_loop=False)
+        return Profile(work, footprint, 50, is_simple)
 
     assert choose(profile(100, 500), 10**6, "cpu", 2, 2**30).one_kernel
     assert not choose(profile(100, 500, is_simple=False), 10**6, "cpu", 2, 2**30).elementwise

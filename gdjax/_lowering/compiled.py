@@ -72,9 +72,12 @@ class Programs:
         step = jax.make_jaxpr(lambda leaves, run: guarded.step(fill(*leaves), run))(leaves, self.run)
         differs = [True] * len(signature.per_lane) + [False] * len(signature.shared)
         differs += [leaf is not self.run.step for leaf in jax.tree.leaves(self.run)]
-        problem = fill(*leaves)
-        in_window = functools.cache(lambda: window.size(fill, self.run, *cast(tuple[Leaves, Leaves], leaves)))
-        self.profile = Profile.of(step, differs, byte_count(row), guarded.sync_period(problem), in_window)
+        self.profile = replace(
+            Profile.of(step, differs),
+            row_bytes=byte_count(row),
+            sync_period=guarded.sync_period(fill(*leaves)),
+            in_window=functools.cache(lambda: window.size(fill, self.run, *cast(tuple[Leaves, Leaves], leaves))),
+        )
 
     def get(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Compiled:
         return self._compiled[stage, plan, device]
@@ -105,8 +108,8 @@ class Programs:
         per_lane, x0, run = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.run))
         inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "score": (run,)}.get(stage, (run, x0))
         changes_state = stage in ("advance", "quick_review", "review")
-        if "review" in stage:  # These are large, and XLA compiles separate kernels sooner than one.
-            plan = replace(plan, one_kernel=False)
+        if "review" in stage:  # These differentiate the gradient. XLA compiles them sooner as separate kernels.
+            plan = replace(plan, one_kernel=False, rewrites=(), rows_last=False)
         fun = _over_tiles(getattr(Tile, stage), signature.definition, plan if stage == "advance" else plan.untiled())
         donated = (2,) if changes_state else ()
         program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)

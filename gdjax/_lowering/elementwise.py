@@ -5,24 +5,29 @@ the last axis of every array, and products become multiplications and sums of wh
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from gdjax._lowering.rewrites import indexing, linalg
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves, split, widened
 
 T = TypeVar("T")
 
 _LARGEST_TRANSPOSE = 2**20
-_OTHER_SIMPLE = """argmax argmin bitcast_convert_type broadcast_in_dim concatenate cond cumsum dynamic_slice
-    dynamic_update_slice iota pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape rev scan
-    slice split squeeze stack tile transpose unstack while gather""".split()  # noqa: SIM905
+# These name the axes that they work on, so one more at the end changes nothing.
+_ON_LEADING_AXES = """argmax argmin concatenate cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod rev split
+    squeeze stack unstack""".split()  # noqa: SIM905
+_OTHER_SIMPLE = """bitcast_convert_type broadcast_in_dim cond dynamic_slice dynamic_update_slice gather iota pad
+    platform_index reduce_sum reshape scan slice tile transpose while""".split()  # noqa: SIM905
 
 
 class Lanes(NamedTuple):
@@ -63,10 +68,26 @@ class LanesLast:
         control = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(eqn.primitive.name)
         if control is not None and not eqn.effects and self.width > 1:
             return control(eqn, operands)
+        if self.width > 1 and (results := self._expand(eqn, operands)) is not None:
+            return results
+        if eqn.primitive.name in _ON_LEADING_AXES:
+            return list(map(Lanes, jaxprs.bind(eqn, list(map(self._spread, operands)))))
         if (array := self._rewrite(eqn, operands)) is not None:
             return [Lanes(array)]
         axes = [-1 if isinstance(value, Lanes) else None for value in operands]
         return list(map(Lanes, jax.vmap(lambda *xs: jaxprs.bind(eqn, xs), axes, -1)(*arrays)))
+
+    def _expand(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value] | None:
+        """Run an equation that would take one lane at a time as a program of simpler ones."""
+        if eqn.primitive.name == "custom_linear_solve":
+            _, vecmat, solve, transpose = itertools.accumulate(eqn.params["const_lengths"])
+            return self._run(eqn.params["jaxprs"].solve, operands[vecmat:solve] + operands[transpose:])
+        has_own_indices = indexing.covers(eqn) and isinstance(operands[1], Lanes)
+        if not (has_own_indices or linalg.covers(eqn)):
+            return None
+        rule = indexing.by_comparison if has_own_indices else linalg.in_loops
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jaxprs.aval, eqn.invars)]
+        return self._run(jax.make_jaxpr(functools.partial(rule, eqn))(shapes), operands)
 
     def _scan(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         body = eqn.params["jaxpr"]
@@ -103,13 +124,24 @@ class LanesLast:
         return lax.while_loop(lambda state: jnp.any(_array(state[0])), step, state)[1]
 
     def _cond(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        index, inputs = operands[0], [isinstance(value, Lanes) for value in operands[1:]]
+        differs = np.any([_differs(program, inputs) for program in eqn.params["branches"]], 0) | isinstance(
+            index, Lanes
+        )
+
         def branch(program: ClosedJaxpr) -> Callable[[], list[Value]]:
-            return lambda: [Lanes(self._spread(value)) for value in self._run(program, operands[1:])]
+            def run() -> list[Value]:
+                pairs = zip(self._run(program, operands[1:]), differs, strict=True)
+                return [Lanes(self._spread(value)) if does else value for value, does in pairs]
+
+            return run
 
         def skipped() -> list[Value]:
             return [Lanes(jnp.zeros((*a.shape, self.width), a.dtype)) for a in map(jaxprs.aval, eqn.outvars)]
 
-        index, branches = operands[0], list(map(branch, eqn.params["branches"]))
+        branches = list(map(branch, eqn.params["branches"]))
+        if platforms := eqn.params.get("branches_platforms"):  # This is `lax.platform_dependent`.
+            return next(b for b, names in zip(branches, platforms, strict=True) if not names or "cpu" in names)()
         if not isinstance(index, Lanes):
             return lax.switch(index, branches)
         return self._choose(index, [lax.cond(jnp.any(index.array == i), b, skipped) for i, b in enumerate(branches)])
@@ -117,8 +149,7 @@ class LanesLast:
     def _carry(self, body: ClosedJaxpr, consts: list[Value], first: list[Value], xs: list[Value]) -> list[Value]:
         """The first carry of a loop, spread over the lanes wherever it will come to differ by lane."""
         for _ in first:
-            differs = [isinstance(value, Lanes) for value in consts + first + xs]
-            after = jaxprs.propagate(body, differs, lambda _, inputs: any(inputs), False)
+            after = _differs(body, [isinstance(value, Lanes) for value in consts + first + xs])
             if all(isinstance(value, Lanes) or not will for value, will in zip(first, after, strict=False)):
                 break
             first = [Lanes(self._spread(value)) if will else value for value, will in zip(first, after, strict=False)]
@@ -147,9 +178,30 @@ class LanesLast:
             return lax.reshape(_array(operands[0]), shape)
         if name == "pad" and not isinstance(operands[1], Lanes):
             return lax.pad(_array(operands[0]), operands[1], (*params["padding_config"], (0, 0, 0)))
-        if name == "concatenate":
-            return lax.concatenate(list(map(self._spread, operands)), params["dimension"])
+        if name == "transpose":
+            return lax.transpose(_array(operands[0]), (*params["permutation"], len(shape) - 1))
+        if name in ("gather", "scatter-add") and not isinstance(operands[1], Lanes):
+            return self._at_shared_indices(eqn, operands)
+        if name == "dynamic_slice" and not any(isinstance(value, Lanes) for value in operands[1:]):
+            starts = [*map(_array, operands[1:]), jnp.zeros_like(_array(operands[-1]))]
+            return lax.dynamic_slice(_array(operands[0]), starts, shape, allow_negative_indices=False)
+        if name == "dynamic_update_slice" and not any(isinstance(value, Lanes) for value in operands[2:]):
+            starts = [*map(_array, operands[2:]), jnp.zeros_like(_array(operands[-1]))]
+            return lax.dynamic_update_slice(
+                self._spread(operands[0]), self._spread(operands[1]), starts, allow_negative_indices=False
+            )
         return None
+
+    def _at_shared_indices(self, eqn: JaxprEqn, operands: list[Value]) -> Array:
+        """A gather or a scatter that moves whole rows of lanes."""
+        params, (operand, indices, *updates) = dict(eqn.params), operands
+        numbers, rank = params["dimension_numbers"], jaxprs.aval([*eqn.invars[2:], *eqn.outvars][0]).ndim
+        params["dimension_numbers"] = type(numbers)((*numbers[0], rank), *numbers[1:])
+        if not updates:
+            params["slice_sizes"] = (*params["slice_sizes"], self.width)
+        return jaxprs.bind(
+            eqn.replace(params=params), [self._spread(operand), _array(indices), *map(self._spread, updates)]
+        )[0]
 
     def _dot(self, eqn: JaxprEqn, left: Value, right: Value) -> Array | None:
         (summed, batch), dtype = eqn.params["dimension_numbers"], jaxprs.aval(eqn.outvars[0]).dtype
@@ -169,7 +221,11 @@ class LanesLast:
             jnp.expand_dims(jnp.moveaxis(side.astype(widened(dtype)), (*summed[i], *batch[i]), range(common)), gaps[i])
             for i, side in enumerate(sides)
         )
-        return self._sum(first * second, range(len(summed[0]))).astype(dtype)
+        # XLA would store a large product whole before it summed it. It fuses the sum of a few slabs.
+        is_large = self.width > 1 and summed[0] and jaxprs.multiplications(eqn) > jaxprs.SMALL_PRODUCT // 4
+        slabs = max(count for count in range(1, 9) if len(first) % count == 0) if is_large else 1
+        parts = zip(*(jnp.split(side, slabs) if is_large else [side] for side in (first, second)), strict=True)
+        return self._sum(functools.reduce(lax.add, (a * b for a, b in parts)), range(len(summed[0]))).astype(dtype)
 
     def _batched_dot(self, eqn: JaxprEqn, left: Value, right: Value) -> Array | None:
         if self.width > 1:
@@ -199,7 +255,11 @@ class LanesLast:
 
 def covers(eqn: JaxprEqn) -> bool:
     """Whether `LanesLast` keeps the lanes last in this operation."""
-    return _is_simple(eqn) or eqn.primitive.name == "dot_general"
+    return (
+        _is_simple(eqn)
+        or eqn.primitive.name in ("dot_general", "scatter-add", "custom_linear_solve")
+        or linalg.covers(eqn)
+    )
 
 
 def as_one_kernel(fun: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
@@ -233,7 +293,14 @@ def as_one_kernel(fun: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
 
 def _is_simple(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
-    return not eqn.effects and (name in jaxprs.POINTWISE or name in _OTHER_SIMPLE or jaxprs.callee(eqn) is not None)
+    return not eqn.effects and (
+        name in (*jaxprs.POINTWISE, *_ON_LEADING_AXES, *_OTHER_SIMPLE) or jaxprs.callee(eqn) is not None
+    )
+
+
+def _differs(program: ClosedJaxpr, inputs: list[bool]) -> list[bool]:
+    """Which results may differ by lane, given which inputs do."""
+    return jaxprs.propagate(program, inputs, lambda _, operands: any(operands), False)
 
 
 def _array(value: Value) -> Array:

@@ -34,7 +34,7 @@ class _DrawnAhead(Minibatches):
 
 
 def block(
-    problem: Problem, run: Run, own_end: Array | None, steps: Array, end: Array, has_rows: bool
+    problem: Problem, run: Run, own_end: Array | None, steps: Array, end: Array, has_rows: bool, unroll: int
 ) -> tuple[Run, History | None]:
     """A masked step for each of `steps` before `end`, in a loop of known length, for which a GPU's host need not wait.
 
@@ -54,7 +54,7 @@ def block(
         run = step(problem, run, moves, now if own_end is None else None, repeats=False)
         return run, report.row(problem, run.state.point) if has_rows else None
 
-    return lax.scan(one, run, steps)
+    return lax.scan(one, run, steps, unroll=unroll)
 
 
 def step(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gdjax._lowering import elementwise
-from gdjax._lowering.rows_last import is_layer
+from gdjax._lowering.rewrites.rows_last import is_layer
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import byte_count
 
@@ -19,51 +19,50 @@ class Profile:
 
     work: int  # The arithmetic operations, roughly.
     footprint: int  # The bytes of the lane's own inputs, and of all the values that it computes.
-    row_bytes: int  # The bytes of a row of history, or 0.
-    lane_product: int  # The multiplications in the largest product of two arrays that differ by lane.
-    widest_layer: int  # The most columns that a product of a batch and a matrix gives, or 0.
     equations: int
-    has_convolution: bool
-    is_simple: bool  # Whether the elementwise rewrite covers it.
-    has_loop: bool  # Whether it holds a loop of unknown length, so that `work` is only a floor.
-    sync_period: int | None
-    in_window: Callable[[], tuple[int, int] | None] = field(compare=False)  # As `window.size`, which costs a trace.
+    is_simple: bool = True  # Whether the elementwise rewrite covers nearly all of it.
+    row_bytes: int = 0  # The bytes of a row of history.
+    lane_product: int = 0  # The multiplications in the largest product of two arrays that differ by lane.
+    data_product: int = 0  # The same, where all lanes share one of the two.
+    widest_layer: int = 0  # The most columns that a product of a batch and a matrix gives.
+    largest_draw: int = 0  # The most random numbers that it draws at once.
+    has_convolution: bool = False
+    has_loop: bool = False  # Whether it holds a loop of unknown length, so that `work` is only a floor.
+    sync_period: int | None = None  # As `guarded.sync_period`.
+    in_window: Callable[[], tuple[int, int] | None] = field(default=lambda: None, compare=False)  # As `window.size`.
 
     @classmethod
-    def of(
-        cls,
-        program: ClosedJaxpr,
-        differs: list[bool],
-        row_bytes: int,
-        sync_period: int | None,
-        in_window: Callable[[], tuple[int, int] | None],
-    ) -> "Profile":
+    def of(cls, program: ClosedJaxpr, differs: list[bool]) -> "Profile":
         """`differs` says which of the program's inputs differ by lane."""
         jaxpr = program.jaxpr
         cost, equations = jaxprs.cost(jaxpr), list(jaxprs.equations(jaxpr))
         inputs = [var.aval for var, is_own in zip(jaxpr.invars, differs, strict=True) if is_own]
+        uncovered = [eqn for eqn in equations if not elementwise.covers(eqn)]
+        products = _largest_products(program, differs)
+        draws = [eqn for eqn in equations if eqn.primitive.name == "random_bits"]
         return cls(
             work=cost.work,
             footprint=cost.footprint + byte_count(inputs),
-            row_bytes=row_bytes,
-            lane_product=_largest_lane_product(program, differs),
-            widest_layer=max((jaxprs.aval(eqn.outvars[0]).shape[1] for eqn in filter(is_layer, equations)), default=0),
-            has_convolution=any(eqn.primitive.name == "conv_general_dilated" for eqn in equations),
             equations=len(equations),
-            is_simple=all(map(elementwise.covers, equations)),
+            is_simple=not any(eqn.effects or eqn.primitive.name in _OPAQUE for eqn in uncovered)
+            and 50 * sum(map(jaxprs.work, uncovered)) <= cost.work,
+            lane_product=products[2],
+            data_product=products[1],
+            widest_layer=max((jaxprs.aval(eqn.outvars[0]).shape[1] for eqn in filter(is_layer, equations)), default=0),
+            largest_draw=max(map(jaxprs.work, draws), default=0),
+            has_convolution=any(eqn.primitive.name == "conv_general_dilated" for eqn in equations),
             has_loop=any(eqn.primitive.name in _OPAQUE for eqn in equations),
-            sync_period=sync_period,
-            in_window=in_window,
         )
 
 
-def _largest_lane_product(program: ClosedJaxpr, differs: list[bool]) -> int:
-    sizes = [0]
+def _largest_products(program: ClosedJaxpr, differs: list[bool]) -> list[int]:
+    """The multiplications in the largest product with none, one and both of its sides differing by lane."""
+    sizes = [0, 0, 0]
 
     def differs_by_lane(eqn: JaxprEqn, inputs: list[bool]) -> bool:
-        if eqn.primitive.name == "dot_general" and all(inputs):
-            sizes.append(jaxprs.multiplications(eqn))
+        if eqn.primitive.name == "dot_general":
+            sizes[sum(inputs)] = max(sizes[sum(inputs)], jaxprs.multiplications(eqn))
         return any(inputs)
 
     jaxprs.propagate(program, differs, differs_by_lane, False)
-    return max(sizes)
+    return sizes

@@ -4,13 +4,16 @@ import math
 from dataclasses import dataclass, replace
 
 from gdjax._lowering.profile import Profile
+from gdjax._lowering.rewrites import convolutions, indexing, products
+from gdjax._lowering.rewrites.losses import Rule
 from gdjax._tracing import jaxprs
 
 _SMALL_WORK = 6000  # Up to this many operations a step, a tile's whole loop is best as one function.
 _SMALL_PROGRAM = 1000  # One function of more equations than this takes XLA too long to compile.
 _VECTOR_WIDTH = 128  # This is enough vectors to hide latency, and few enough to stay in the first-level cache.
 _CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
-_OPERATION_BYTES = 2**16  # An operation on this much takes well over the time that launching it does.
+_OPERATION_BYTES = 2**17  # An operation on this much takes well over the time that launching it does.
+_LARGE_PRODUCT = 2**22  # Larger products, and convolutions, only get slower when they are batched.
 _NARROW_LAYER = 64  # Layers up to this wide are quicker with the rows of the batch last.
 _GPU_WORK = 2**31  # This many operations keep a GPU busy, and more lanes than that only make a step slower.
 _BRIEF_WORK = 2**21  # Unoptimised code does this many operations in a few milliseconds.
@@ -18,6 +21,7 @@ _CALL_WORK = 2**30  # This many operations of one lane repay a call, so its hist
 _HISTORY_BYTES = 2**22  # One call on a CPU may hold this much history.
 _WINDOW_STEPS, _BLOCK_STEPS = 256, 32
 _WINDOW_NUMBERS, _WINDOW_WORK = 150, 2500  # A thread with more of either takes over 5 seconds to compile.
+_CPU_RULES = convolutions.convolve, indexing.by_comparison, products.vector_first, products.as_matrices
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,13 @@ class Strategy:
     width: int  # The lanes that step together.
     tiles: int = 1  # The tiles that one call takes, one after another.
     elementwise: bool = False  # Whether lanes go on the last axis, through `LanesLast`.
-    rows_last: bool = False  # Whether the rows of a batch go on the last axis, through `with_rows_last`.
+    rows_last: bool = False  # Whether the rows of a batch go on the last axis, through `rows_last.run`.
+    rewrites: tuple[Rule, ...] = ()  # The rules for the equations of the loss.
     one_kernel: bool = False  # Whether to ask XLA for a single function.
     library: bool = False  # Whether XLA may call its library of kernels, which pays for large products.
     eager: bool = True  # Whether to look for a live lane at every step, which the cheapest steps cannot afford.
     block: int = 1  # The masked steps between two tests of the loop's condition.
+    unroll: int = 1  # The steps of a block that XLA sees at once, between which it need not copy the parameters.
     window: bool = False  # Whether a block is one kernel, through `window.advance`.
     rows: int = 0  # The rows of history that one call can return.
     on_gpu: bool = False  # Then tiles narrow as lanes end, and a sum may round differently each time.
@@ -59,7 +65,11 @@ class Strategy:
 def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes: int, epoch: int = 0) -> Strategy:
     """`free_bytes` is what one worker may use, and `epoch` is the batches in the whole data, if there are any."""
     share = math.ceil(lanes / workers)
-    strategy = _for_cpu(profile, lanes, share, epoch > 0) if platform == "cpu" else _for_gpu(profile, share, free_bytes)
+    strategy = (
+        _for_cpu(profile, lanes, share, epoch > 0)
+        if platform == "cpu"
+        else _for_gpu(profile, share, free_bytes, epoch > 0)
+    )
     most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
     history_bytes = _HISTORY_BYTES if platform == "cpu" else min(free_bytes // 16, 2**29)
     rows = profile.row_bytes and min(max(history_bytes // (profile.row_bytes * strategy.capacity), 2), most_rows)
@@ -69,28 +79,39 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
 
 def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) -> Strategy:
     is_small = profile.work <= _SMALL_WORK and profile.equations <= _SMALL_PROGRAM
-    if profile.is_simple and is_small and (lanes == 1 or profile.footprint * _VECTOR_WIDTH <= 4 * _CACHE_BYTES):
-        tiles = next((count for count in (1, 16, 64) if lanes <= 2 * count * _VECTOR_WIDTH), 128)
+    has_own_matrices, has_data_matrix = (n > jaxprs.SMALL_PRODUCT for n in (profile.lane_product, profile.data_product))
+    # Narrower rows of lanes are no way out for a larger step: LLVM unrolls them, and then fails to vectorise.
+    fills_rows = share >= _VECTOR_WIDTH // 4 and not (has_own_matrices or has_data_matrix or profile.has_convolution)
+    fits_cache = lanes == 1 or profile.footprint * _VECTOR_WIDTH <= 8 * _CACHE_BYTES
+    if profile.is_simple and fits_cache and (is_small or fills_rows):
+        most = max(min(_CALL_WORK // 16 // (profile.work * _VECTOR_WIDTH), 128), 1)
+        tiles = min(next((count for count in (1, 4, 16, 64) if share <= count * _VECTOR_WIDTH), 128), most)
+        is_one = profile.equations <= _SMALL_PROGRAM
         return Strategy(
-            1 if lanes == 1 else _VECTOR_WIDTH, tiles, elementwise=True, one_kernel=True, eager=profile.work > 128
+            1 if lanes == 1 else _VECTOR_WIDTH, tiles, elementwise=True, one_kernel=is_one, eager=profile.work > 128
         )
-    has_own_matrices = profile.lane_product > jaxprs.SMALL_PRODUCT
-    if profile.is_simple and has_own_matrices and profile.footprint >= profile.equations * _OPERATION_BYTES // 16:
+    is_heavy = profile.footprint >= profile.equations * _OPERATION_BYTES // 32
+    if profile.is_simple and has_own_matrices and has_data_matrix and is_heavy and not has_minibatches:
         # One lane fills the vectors by itself, and the rewrite keeps the data's transposes out of the loop.
         tiles = _even(share, 16 if profile.footprint <= _CACHE_BYTES else 1)
-        return Strategy(1, tiles, elementwise=True, library=True)
+        return Strategy(1, tiles, elementwise=True, rewrites=_CPU_RULES, library=True)
     width = _power_of_two(min(2 * share - 1, _CACHE_BYTES // profile.footprint, 1024))
-    if has_own_matrices or has_minibatches or width < 16:
-        # Take enough lanes for each operation to repay its launch. Convolutions are slower when they are batched.
+    if has_own_matrices or has_minibatches or profile.has_convolution or width < 32:
+        # Take enough lanes for each operation to repay its launch.
         width = _even(share, _power_of_two(min(_OPERATION_BYTES * profile.equations // profile.footprint, 256)))
-        is_narrow = 0 < profile.widest_layer <= _NARROW_LAYER
-        return Strategy(1 if profile.has_convolution else width, rows_last=is_narrow, library=True)
-    if profile.is_simple and width >= 32:  # Shorter rows of lanes do not pay.
+        # Dropout's masks would have to be transposed.
+        is_narrow = 0 < profile.widest_layer <= _NARROW_LAYER and profile.largest_draw <= 256
+        if profile.has_convolution or max(profile.lane_product, profile.data_product) > _LARGE_PRODUCT:
+            width, is_narrow = 1, is_narrow and not profile.has_convolution
+        elif not (has_own_matrices or has_minibatches):  # Such runs end at very different steps.
+            width = min(width, _even(share, 8))
+        return Strategy(width, rows_last=is_narrow, rewrites=_CPU_RULES, library=True)
+    if profile.is_simple:
         return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
-    return Strategy(width // 4)
+    return Strategy(width // 4, rewrites=_CPU_RULES)
 
 
-def _for_gpu(profile: Profile, share: int, free_bytes: int) -> Strategy:
+def _for_gpu(profile: Profile, share: int, free_bytes: int, has_minibatches: bool) -> Strategy:
     width = _power_of_two(min(2 * share - 1, free_bytes // (4 * profile.footprint), _GPU_WORK // profile.work))
     size = profile.in_window() if profile.work <= _WINDOW_WORK else None
     if size and size[0] <= _WINDOW_NUMBERS and size[1] <= _WINDOW_WORK:
@@ -101,7 +122,8 @@ def _for_gpu(profile: Profile, share: int, free_bytes: int) -> Strategy:
     )  # Batched, they are slow.
     # A GPU copies each loop condition to the host and waits, so steps go in blocks.
     block = 1 if profile.has_loop else _even(profile.sync_period or _BLOCK_STEPS, _BLOCK_STEPS)
-    return Strategy(width, tiles, block=block, on_gpu=True)
+    unroll = 4 if has_minibatches and profile.equations <= _SMALL_PROGRAM else 1
+    return Strategy(width, tiles, rewrites=(indexing.by_comparison,), block=block, unroll=unroll, on_gpu=True)
 
 
 def _even(lanes: int, most: int) -> int:

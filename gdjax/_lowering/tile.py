@@ -17,7 +17,7 @@ from gdjax._descent.report import Report
 from gdjax._descent.run import Reviews, Run
 from gdjax._lowering import masking, window
 from gdjax._lowering.elementwise import LanesLast
-from gdjax._lowering.rows_last import with_rows_last
+from gdjax._lowering.rewrites.losses import rewritten
 from gdjax._lowering.strategy import Strategy
 from gdjax._tracing.trees import Leaves, Structure, Swept, partition, zeros_like
 
@@ -153,7 +153,9 @@ class Tile:
             now, run, rows = carry
             steps = now + jnp.arange(plan.block, dtype=now.dtype)
             run, new = self._each(
-                partial(masking.block, steps=steps, end=end, has_rows=rows is not None), run, own_ends
+                partial(masking.block, steps=steps, end=end, has_rows=rows is not None, unroll=plan.unroll),
+                run,
+                own_ends,
             )
             if rows is not None:  # The rows of steps that were not due fall off the end.
                 places, new = (
@@ -193,8 +195,7 @@ class Tile:
 
         def lane(per_lane: Leaves, *args: object) -> T:
             problem = self.definition.fill(per_lane, self.shared)
-            if self.plan.rows_last:
-                problem = replace(problem, objective=with_rows_last(problem.objective))
+            problem = replace(problem, objective=rewritten(problem.objective, self.plan.rewrites, self.plan.rows_last))
             return fun(problem, *args)
 
         mapped = self.lanes_last(lane) if self.lanes_last else lane if self.axis is None else jax.vmap(lane)

@@ -145,20 +145,29 @@ class Cost(NamedTuple):
 
 
 def cost(jaxpr: Jaxpr) -> Cost:
-    work = footprint = 0
+    operations = footprint = 0
     for eqn in live(jaxpr):
         inner = [cost(body) for body in jaxprs_in_params(eqn.params)]
-        results = [aval(var) for var in eqn.outvars if getattr(var.aval, "size", 0)]
         if inner and eqn.primitive.name != "scatter-add":
-            work += eqn.params.get("length", 1) * sum(body.work for body in inner)
+            operations += eqn.params.get("length", 1) * sum(body.work for body in inner)
             footprint += sum(body.footprint for body in inner)
-        elif eqn.primitive.name in ("dot_general", "conv_general_dilated"):
-            work += multiplications(eqn)
         else:
-            work += sum(result.size for result in results)
+            operations += work(eqn)
         if callee(eqn) is None:
-            footprint += sum(result.size * result.dtype.itemsize for result in results)
-    return Cost(work, footprint)
+            footprint += sum(result.size * result.dtype.itemsize for result in _results(eqn))
+    return Cost(operations, footprint)
+
+
+def work(eqn: JaxprEqn) -> int:
+    """The arithmetic operations of an equation that calls no program."""
+    if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
+        return multiplications(eqn)
+    is_cubic = eqn.primitive.name in ("cholesky", "lu", "triangular_solve", "eigh", "qr", "svd")
+    return sum(result.size for result in _results(eqn)) * (aval(eqn.invars[0]).shape[-1] if is_cubic else 1)
+
+
+def _results(eqn: JaxprEqn) -> list[ShapedArray]:
+    return [aval(var) for var in eqn.outvars if getattr(var.aval, "size", 0)]
 
 
 def multiplications(eqn: JaxprEqn) -> int:

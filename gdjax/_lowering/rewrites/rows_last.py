@@ -4,19 +4,16 @@ XLA vectorises along the last axis, and 10 classes or 32 units fill its vectors 
 and a weight matrix is computed transposed, and what follows from it stays transposed for as long as it can.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gdjax._descent.loss import Loss, Value
-from gdjax._descent.objective import Objective
 from gdjax._tracing import jaxprs
-from gdjax._tracing.trees import Leaves, node
+from gdjax._tracing.trees import Leaves
 
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
 
@@ -28,24 +25,12 @@ class _Flipped(NamedTuple):
 
 
 _Value = Array | _Flipped
+_Apply = Callable[[JaxprEqn, Leaves], Leaves]
 
 
-@node
-class _RowsLastLoss(Loss):
-    def __call__(self, params: Leaves, model_state: Leaves, draws: Sequence[ArrayTree]) -> tuple[Value, Leaves]:
-        program, shapes = jax.make_jaxpr(lambda: Loss.__call__(self, params, model_state, draws), return_shape=True)()
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(_plain, _run(program, [])))
-
-
-def with_rows_last(objective: Objective) -> Objective:
-    """The same objective, up to rounding."""
-
-    def is_loss(part: object) -> bool:
-        return isinstance(part, Loss)
-
-    return jax.tree.map(
-        lambda x: _RowsLastLoss(x.program, x.has_gradient) if is_loss(x) else x, objective, is_leaf=is_loss
-    )
+def run(program: ClosedJaxpr, otherwise: _Apply) -> Leaves:
+    """The results of a program that has no inputs. Equations that cannot stay transposed go to `otherwise`."""
+    return list(map(_plain, _run(program, [], otherwise)))
 
 
 def is_layer(eqn: JaxprEqn) -> bool:
@@ -56,14 +41,14 @@ def is_layer(eqn: JaxprEqn) -> bool:
     return tuple(summed) == (1,) and not batch and all(jaxprs.aval(atom).ndim == 2 for atom in eqn.invars)
 
 
-def _run(program: ClosedJaxpr, args: list[_Value]) -> list[_Value]:
-    return jaxprs.interpret(*jaxprs.unpack(program), args, _apply)
+def _run(program: ClosedJaxpr, args: list[_Value], otherwise: _Apply) -> list[_Value]:
+    return jaxprs.interpret(*jaxprs.unpack(program), args, functools.partial(_apply, otherwise))
 
 
-def _apply(eqn: JaxprEqn, operands: list[_Value]) -> list[_Value]:
+def _apply(otherwise: _Apply, eqn: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     name, is_flipped = eqn.primitive.name, [isinstance(value, _Flipped) for value in operands]
     if (callee := jaxprs.callee(eqn)) is not None:
-        return _run(callee, operands)
+        return _run(callee, operands, otherwise)
     if name == "dot_general" and not eqn.params["dimension_numbers"][1][0] and (is_layer(eqn) or any(is_flipped)):
         arrays = [value.transpose if isinstance(value, _Flipped) else value for value in operands]
         summed = [
@@ -78,7 +63,7 @@ def _apply(eqn: JaxprEqn, operands: list[_Value]) -> list[_Value]:
         return [_Flipped(_bind(eqn, list(map(_transposed, operands))))]
     if any(is_flipped) and name in _REDUCTIONS and eqn.params["axes"]:
         return [_bind(eqn, [_transposed(operands[0])], axes=tuple(sorted(1 - axis for axis in eqn.params["axes"])))]
-    return list(jaxprs.bind(eqn, list(map(_plain, operands))))
+    return list(otherwise(eqn, list(map(_plain, operands))))
 
 
 def _bind(eqn: JaxprEqn, operands: list[Array], **params: object) -> Array:
