@@ -3,13 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+# `make gpu` installs nothing, so that it works with no network.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+# XLA's GPU compiler has an environment of its own, since it must match its JAX exactly.
+PLAN = .venv-gpu-plan
+
+.PHONY: demo test lint bench gpu gpu-plan
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(TESTS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n auto --maxprocesses 4 $(TESTS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -18,6 +23,18 @@ lint: $(VENV)/dev
 
 bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks
+
+gpu:
+	$(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 4 tests/test_gpu.py tests/test_state.py tests/test_streams.py
+	$(GPU_PYTHON) -m benchmarks --gpu gpu.md
+
+gpu-plan: $(PLAN)/ready
+	JAX_PLATFORMS=cpu $(PLAN)/bin/python -m benchmarks.gpu_plan
+
+$(PLAN)/ready: pyproject.toml
+	$(PYTHON) -m venv $(PLAN)
+	$(PLAN)/bin/pip install -q -e '.[gpu-plan]'
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

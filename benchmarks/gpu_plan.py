@@ -4,7 +4,6 @@ The counts are for a chunk of about 2,048 steps. The compile time is that of the
 The exit status is 1 if a target is missed.
 """
 
-import inspect
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -38,12 +37,10 @@ class Plan(NamedTuple):
 
 def plan_of_gdjax(fun: Callable[..., Any], x0: Any, **options: Any) -> Plan:
     """The engine decides as it would with a card, and its stepping stage goes to the H100's compiler."""
-    call = inspect.signature(gdjax.sweep).bind(fun, x0, **options)
-    call.apply_defaults()
     machine = Machine(None, may_share=False)
     machine.platform, machine.workers, machine.free_bytes = "gpu", 1, lambda: h100.MEMORY_BYTES * 3 // 4
     started = time.perf_counter()
-    group = Group(prepare(Options(**call.arguments), True, "gpu"), 0, machine)
+    group = Group(prepare(Options.of(gdjax.sweep, fun, x0, **options), True, "gpu"), 0, machine)
     plan, period = group.plan, guarded.sync_period(group.problem) or (CHUNK if group.plan.window else 32)
     program = group.programs.lower("advance", plan, h100.device()).compile(h100.OPTIONS)
     seconds, passes = time.perf_counter() - started, (max(CHUNK // period, 1), -(-period // plan.block))

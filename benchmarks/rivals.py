@@ -62,7 +62,9 @@ def jaxopt_solver(work: Workload) -> Callable[..., Any]:
     return run
 
 
-def over_lanes(work: Workload, run: Callable[..., Any], in_turn: bool = False) -> Callable[[], Any]:
+def over_lanes(
+    work: Workload, run: Callable[..., Any], in_turn: bool = False, precision: str = "default"
+) -> Callable[[], Any]:
     """One compiled call for the whole sweep: by `vmap`, or one lane after another by `lax.map`."""
     starts = jax.tree.map(lambda leaf: np.repeat(leaf, len(work.rates), axis=0), work.starts)
     rates = np.resize(work.rates, len(jax.tree.leaves(starts)[0]))
@@ -73,8 +75,7 @@ def over_lanes(work: Workload, run: Callable[..., Any], in_turn: bool = False) -
         def one(lane):
             return run(*lane, data)
 
-        # As exact as gdjax on a GPU. A CPU is so anyway, and asking would slow it.
-        with jax.default_matmul_precision("default" if jax.default_backend() == "cpu" else "highest"):
+        with jax.default_matmul_precision(precision):
             return lax.map(one, lanes) if in_turn else jax.vmap(one)(lanes)
 
     return lambda: program(lanes, work.data)

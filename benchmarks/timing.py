@@ -4,6 +4,7 @@ import platform
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -27,5 +28,7 @@ def best_times(calls: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str
 
 
 def setting() -> str:
-    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "optax", "optimistix", "jaxopt"))
+    versions = ", ".join(
+        f"{name} {version(name)}" for name in ("jax", "optax", "optimistix", "jaxopt") if find_spec(name)
+    )
     return f"Python {platform.python_version()}, {versions}; {jax.devices()[0].device_kind}"

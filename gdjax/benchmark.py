@@ -1,6 +1,5 @@
 """gdjax beside `optax.sgd`, on your own objective."""
 
-import inspect
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -73,9 +72,7 @@ def against_optax(fun: Callable[..., object], x0: object, **options: object) -> 
     for name in ("prune", "time_limit", "callback", "resume", "keep_best", "checkpoint", "monitor"):
         if options.get(name):
             raise TypeError(f"against_optax takes no {name}: the loops would not take the same steps.")
-    arguments = inspect.signature(entry.sweep).bind(fun, x0, **options)
-    arguments.apply_defaults()
-    call = Options(**arguments.arguments)
+    call = Options.of(entry.sweep, fun, x0, **options)
     if call.learning_rate is None and call.optimizer is None:
         raise ValueError("against_optax needs a learning_rate or an optimizer for optax to use.")
     job = prepare(replace(call, optimizer=call.optimizer or optax.sgd), True, default_platform(), packs=False)

@@ -1,10 +1,12 @@
 import contextlib
+import os
 
 import jax
 import matplotlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers and their children share one card.
 matplotlib.use("Agg")
 settings.register_profile(
     "quick", max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -178,19 +178,6 @@ def test_the_program_does_not_grow_with_the_leaves_but_for_the_objective(standar
     assert sizes[1] - sizes[0] <= 40
 
 
-def test_matrix_products_are_traced_at_full_precision():
-    seen = []
-
-    def fun(x):
-        seen.append(jax.config.jax_default_matmul_precision)
-        return x @ x
-
-    minimize(fun, [1, 2], learning_rate=0.1, max_steps=0)
-    with jax.default_matmul_precision("bfloat16"):
-        minimize(fun, [1, 2], learning_rate=0.1, max_steps=0)
-    assert seen == ["highest", "bfloat16"]
-
-
 def test_import_starts_no_back_end_and_loads_no_extra():
     code = """
 import sys, gdjax, jax

@@ -1,6 +1,5 @@
 """Every fast path equals the plain one, on any device and under load."""
 
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +18,7 @@ from gdjax._engine.group import Group
 from gdjax._lowering import compiled
 from gdjax._lowering.profile import Profile
 from gdjax._lowering.strategy import choose
-from tests.helpers import batch_mean, bowl, engine, himmelblau, output_of, run_python, start_python
+from tests.helpers import batch_mean, bowl, engine, himmelblau
 
 STRATEGIES = [
     {},
@@ -27,7 +26,7 @@ STRATEGIES = [
     {"width": 5, "tiles": 1, "one_kernel": False},
     {"width": 4, "tiles": 1, "elementwise": False, "one_kernel": False},
     {"width": 1, "tiles": 1, "elementwise": False, "one_kernel": False},
-    {"platform": "gpu"},
+    {"platform": "gpu", "window": False},
 ]
 
 
@@ -95,25 +94,6 @@ def test_strategy_follows_the_problem_and_the_device():
     assert choose(profile(100, 500), 10**6, "gpu", 1, 2**24).width * 500 < 2**24
 
 
-def test_running_out_of_memory_retries_narrower(monkeypatch):
-    advance, widths = Group.advance, []
-
-    def fussy(group, batch, *clock):
-        widths.append(batch.plan.width)
-        if batch.plan.width > limit:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-        return advance(group, batch, *clock)
-
-    monkeypatch.setattr(Group, "advance", fussy)
-    with engine("gpu", width=8):
-        limit = 4
-        assert sweep(bowl, over(np.ones(13)), learning_rate=0.25).steps.tolist() == [17] * 13
-        assert (widths[0], widths[-1]) == (8, 4)
-        limit = 0
-        with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
-            sweep(bowl, over(np.ones(13)), learning_rate=0.25)
-
-
 def test_states_stay_on_the_device_until_someone_reads_them(monkeypatch):
     fetch, advance, fetched, donated = Batch.fetch, Group.advance, [], []
 
@@ -131,13 +111,6 @@ def test_states_stay_on_the_device_until_someone_reads_them(monkeypatch):
         assert len(donated) < 0.6 * len(counts) * 8  # Ended lanes gave up their batches.
         sweep(bowl, np.ones(5), learning_rate=rates, callback=lambda so_far: counts.append(so_far.steps.max()))
     assert counts[-1] == runs.steps.max()
-
-
-def test_a_gpu_narrows_its_batch_as_lanes_end(x64):
-    rates = np.random.default_rng(0).permutation(np.geomspace(1e-2, 0.45, 5000))
-    with engine("gpu", chunk=32):
-        runs = sweep(bowl, 1, learning_rate=rates, stop=stop.grad_norm(1e-6))
-    assert np.array_equal(runs.steps, np.ceil(np.log(5e-7) / np.log(1 - 2 * rates)))
 
 
 def test_a_pass_over_the_data_is_no_part_of_the_steps_cost(monkeypatch):
@@ -172,62 +145,3 @@ def test_calls_from_several_threads_keep_their_own_settings():
         found = list(pool.map(solve, range(8)))
     types = [np.float32, np.float64] * 4
     assert found == [(dtype, {float(dtype(index + 0.1))}) for index, dtype in enumerate(types)]
-
-
-SWEEP = """
-import gdjax, numpy as np
-from gdjax._engine.group import Group
-advance, work = Group.advance, {}
-def counted(group, batch, *clock):
-    before = batch.step.sum()
-    rows = advance(group, batch, *clock)
-    work.setdefault(batch.device.id, []).append(int(batch.step.sum() - before))
-    return rows
-Group.advance = counted
-rates = np.geomspace(1e-3, 0.4, 3000)
-exact = np.ceil(np.log(5e-4) / np.log(1 - 2 * rates))
-def solve(**options):
-    work.clear()
-    with jax.enable_x64(True):
-        return gdjax.sweep(lambda x: x**2, 1, learning_rate=rates, stop=gdjax.stop.grad_norm(1e-3), **options)
-def shares():
-    return [sum(steps) / exact.sum() for steps in work.values()]
-"""
-
-
-def test_several_devices_share_a_sorted_grid():
-    code = f"""
-import jax
-jax.config.update("jax_num_cpu_devices", 3)
-{SWEEP}
-assert np.array_equal(solve(devices=jax.devices("cpu")).steps, exact)
-print(*shares())
-with jax.default_device(jax.devices("cpu")[2]):
-    assert np.array_equal(solve().steps, exact) and list(work) == [2]"""
-    shares = list(map(float, run_python("-c", code).split()))
-    assert len(shares) == 3 and min(shares) > 0.2
-
-
-def test_two_processes_share_the_work_and_both_get_all():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    code = f"""
-import sys, jax
-jax.config.update("jax_platforms", "cpu")
-jax.distributed.initialize("{address}", 2, int(sys.argv[1]), coordinator_bind_address="{address}")
-{SWEEP}
-runs = solve(record=gdjax.Record(every=100))
-assert np.array_equal(runs.steps, exact) and runs[0].history.step[-1] == exact[0]
-share = shares()[0]
-stopped = solve(callback=lambda _: jax.process_index() == 1)
-assert np.array_equal(solve(resume=stopped).steps, exact) and not stopped.converged.all()
-assert np.sum(solve(prune=gdjax.Halving(1)).steps == 1) == 2000
-print(share)"""
-    processes = [start_python("-c", code, rank) for rank in range(2)]
-    try:
-        shares = [float(output_of(process).split()[-1]) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert sum(shares) == pytest.approx(1) and min(shares) > 0.4

@@ -1,5 +1,6 @@
 """The arguments of an entry point, as one value. `minimize` and `sweep` document them."""
 
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,6 +48,13 @@ class Options:
     maximize: bool = False
     prune: Halving | None = None
     devices: Sequence[jax.Device] | None = None
+
+    @classmethod
+    def of(cls, entry: Callable[..., object], *args: object, **keywords: object) -> "Options":
+        """The options of a call of `entry`, with its defaults."""
+        call = inspect.signature(entry).bind(*args, **keywords)
+        call.apply_defaults()
+        return cls(**call.arguments)
 
     def __post_init__(self) -> None:
         """Refuse arguments of the wrong kind."""

@@ -6,6 +6,7 @@ the last axis of every array, and products become multiplications and sums of wh
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gdjax._lowering.rewrites import indexing, linalg
+from gdjax._lowering.rewrites import functions, indexing, linalg
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves, split, widened
 
@@ -27,7 +28,7 @@ _LARGEST_TRANSPOSE = 2**20
 _ON_LEADING_AXES = """argmax argmin concatenate cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod rev split
     squeeze stack unstack""".split()  # noqa: SIM905
 _OTHER_SIMPLE = """bitcast_convert_type broadcast_in_dim cond dynamic_slice dynamic_update_slice gather iota pad
-    platform_index reduce_sum reshape scan slice tile transpose while""".split()  # noqa: SIM905
+    platform_index optimization_barrier reduce_sum reshape scan slice tile transpose while""".split()  # noqa: SIM905
 
 
 class Lanes(NamedTuple):
@@ -78,14 +79,14 @@ class LanesLast:
         return list(map(Lanes, jax.vmap(lambda *xs: jaxprs.bind(eqn, xs), axes, -1)(*arrays)))
 
     def _expand(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value] | None:
-        """Run an equation that would take one lane at a time as a program of simpler ones."""
+        """Run an equation as a program of simpler ones, if there is a rule for it."""
         if eqn.primitive.name == "custom_linear_solve":
             _, vecmat, solve, transpose = itertools.accumulate(eqn.params["const_lengths"])
             return self._run(eqn.params["jaxprs"].solve, operands[vecmat:solve] + operands[transpose:])
-        has_own_indices = indexing.covers(eqn) and isinstance(operands[1], Lanes)
-        if not (has_own_indices or linalg.covers(eqn)):
+        rules = [(linalg.covers, linalg.in_loops), (functions.covers, functions.log1p)]
+        rules += [(indexing.covers, indexing.by_comparison)] * any(isinstance(index, Lanes) for index in operands[1:2])
+        if (rule := next((rule for covers, rule in rules if covers(eqn)), None)) is None:
             return None
-        rule = indexing.by_comparison if has_own_indices else linalg.in_loops
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jaxprs.aval, eqn.invars)]
         return self._run(jax.make_jaxpr(functools.partial(rule, eqn))(shapes), operands)
 
@@ -167,13 +168,15 @@ class LanesLast:
         name, params = eqn.primitive.name, eqn.params
         shape = (*jaxprs.aval(eqn.outvars[0]).shape, self.width) if len(eqn.outvars) == 1 else ()
         if name in jaxprs.POINTWISE:
-            return jaxprs.bind(eqn, [_broadcast(self._spread(value), shape) for value in operands])[0]
+            return jaxprs.bind(eqn, [_broadcast(self._spread(_pinned(value, shape)), shape) for value in operands])[0]
         if name == "dot_general" and jaxprs.aval(eqn.outvars[0]).dtype != bool:
             return self._dot(eqn, *operands)
         if name == "reduce_sum":
             return self._sum(_array(operands[0]), params["axes"])
         if name == "broadcast_in_dim":
-            return lax.broadcast_in_dim(_array(operands[0]), shape, (*params["broadcast_dimensions"], len(shape) - 1))
+            return lax.broadcast_in_dim(
+                _array(_pinned(operands[0], shape)), shape, (*params["broadcast_dimensions"], len(shape) - 1)
+            )
         if name == "reshape" and params["dimensions"] is None:
             return lax.reshape(_array(operands[0]), shape)
         if name == "pad" and not isinstance(operands[1], Lanes):
@@ -301,6 +304,12 @@ def _is_simple(eqn: JaxprEqn) -> bool:
 def _differs(program: ClosedJaxpr, inputs: list[bool]) -> list[bool]:
     """Which results may differ by lane, given which inputs do."""
     return jaxprs.propagate(program, inputs, lambda _, operands: any(operands), False)
+
+
+def _pinned(value: Value, shape: tuple[int, ...]) -> Value:
+    """A value that is about to be repeated many times, kept apart so that XLA does not compute it for each copy."""
+    is_repeated = isinstance(value, Lanes) and math.prod(shape) >= 8 * value.array.size
+    return lax.optimization_barrier(value) if is_repeated else value
 
 
 def _array(value: Value) -> Array:

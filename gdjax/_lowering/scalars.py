@@ -1,19 +1,23 @@
-"""A small program as operations on single numbers, which is all that one GPU thread can be given."""
+"""A small program as operations on single numbers, which a GPU's thread needs and a CPU keeps in registers."""
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gdjax._tracing import jaxprs
-from gdjax._tracing.trees import widened
+from gdjax._tracing.trees import is_traced, widened
 
+T = TypeVar("T")
 Cells = np.ndarray  # An array of objects, each of which is one traced or plain number.
 
+_TINY_CARRY, _TINY_WORK = 32, 128
 _MOVES = {
     "broadcast_in_dim",
     "concatenate",
@@ -62,8 +66,34 @@ def run(program: ClosedJaxpr, args: Sequence[Cells]) -> list[Cells]:
     )
 
 
+def while_loop(goes_on: Callable[[T], Array], body: Callable[[T], T], first: T) -> T:
+    """`lax.while_loop`, on single numbers if it is tiny. A CPU stalls on copying an array that it has just written."""
+    leaves = jax.tree.leaves(first)
+    if sum(leaf.size for leaf in leaves) > _TINY_CARRY:
+        return lax.while_loop(goes_on, body, first)
+    programs = jax.make_jaxpr(goes_on)(first), jax.make_jaxpr(body)(first)
+    # Under the user's own transformations, a custom derivative must stay in place.
+    equations = (eqn for program in programs for eqn in jaxprs.equations(program.jaxpr))
+    is_covered = all(covers(eqn) and "custom" not in eqn.primitive.name for eqn in equations)
+    if not is_covered or jaxprs.cost(programs[1].jaxpr).work > _TINY_WORK:
+        return lax.while_loop(goes_on, body, first)
+
+    def apply(program: ClosedJaxpr, numbers: list[list[Array]]) -> list[list[Array]]:
+        results = run(program, [cells(part, leaf.shape) for part, leaf in zip(numbers, leaves, strict=True)])
+        return [list(map(jnp.asarray, result.flat)) for result in results]
+
+    start = [list(_constant(leaf).flat) for leaf in leaves]
+    last = lax.while_loop(
+        lambda numbers: apply(programs[0], numbers)[0][0], functools.partial(apply, programs[1]), start
+    )
+    return jax.tree.unflatten(
+        jax.tree.structure(first),
+        (jnp.array(part, leaf.dtype).reshape(leaf.shape) for part, leaf in zip(last, leaves, strict=True)),
+    )
+
+
 def _constant(value: Array | np.ndarray) -> Cells:
-    return cells(np.asarray(value).flat, np.shape(value))
+    return cells(jnp.unstack(value.ravel()) if is_traced(value) else np.asarray(value).flat, np.shape(value))
 
 
 def _keeps_bits(eqn: JaxprEqn) -> bool:

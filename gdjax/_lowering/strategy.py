@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from gdjax._lowering.profile import Profile
-from gdjax._lowering.rewrites import convolutions, indexing, products
+from gdjax._lowering.rewrites import convolutions, functions, indexing, products
 from gdjax._lowering.rewrites.losses import Rule
 from gdjax._tracing import jaxprs
 
@@ -19,9 +19,15 @@ _GPU_WORK = 2**31  # This many operations keep a GPU busy, and more lanes than t
 _BRIEF_WORK = 2**21  # Unoptimised code does this many operations in a few milliseconds.
 _CALL_WORK = 2**30  # This many operations of one lane repay a call, so its history needs no more rows.
 _HISTORY_BYTES = 2**22  # One call on a CPU may hold this much history.
-_WINDOW_STEPS, _BLOCK_STEPS = 256, 32
-_WINDOW_NUMBERS, _WINDOW_WORK = 150, 2500  # A thread with more of either takes over 5 seconds to compile.
-_CPU_RULES = convolutions.convolve, indexing.by_comparison, products.vector_first, products.as_matrices
+_WINDOW_STEPS, _BLOCK_STEPS = 1024, 32
+_WINDOW_NUMBERS, _WINDOW_WORK = 200, 1200  # A thread with more of either takes over 5 seconds to compile.
+_CPU_RULES = (
+    convolutions.convolve,
+    functions.log1p,
+    indexing.by_comparison,
+    products.vector_first,
+    products.as_matrices,
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,9 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
     fits_cache = lanes == 1 or profile.footprint * _VECTOR_WIDTH <= 8 * _CACHE_BYTES
     if profile.is_simple and fits_cache and (is_small or fills_rows):
         most = max(min(_CALL_WORK // 16 // (profile.work * _VECTOR_WIDTH), 128), 1)
-        tiles = min(next((count for count in (1, 4, 16, 64) if share <= count * _VECTOR_WIDTH), 128), most)
+        tiles = min(
+            next((count for count, up_to in ((1, 1), (4, 4), (16, 96)) if share <= up_to * _VECTOR_WIDTH), 128), most
+        )
         is_one = profile.equations <= _SMALL_PROGRAM
         return Strategy(
             1 if lanes == 1 else _VECTOR_WIDTH, tiles, elementwise=True, one_kernel=is_one, eager=profile.work > 128

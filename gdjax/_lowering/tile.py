@@ -15,7 +15,7 @@ from gdjax._descent.history import History
 from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
 from gdjax._descent.run import Reviews, Run
-from gdjax._lowering import masking, window
+from gdjax._lowering import masking, scalars, window
 from gdjax._lowering.elementwise import LanesLast
 from gdjax._lowering.rewrites.losses import rewritten
 from gdjax._lowering.strategy import Strategy
@@ -165,7 +165,7 @@ class Tile:
                 rows = jax.tree.map(lambda column, cells: column.at[places].set(cells, mode="drop"), rows, new)
             return now + jnp.minimum(plan.block, end - now), run, rows
 
-        carry = lax.while_loop(
+        carry = (scalars.while_loop if is_lone else lax.while_loop)(
             lambda carry: (clock(carry) < end) & (carry[1].running.any() if plan.eager or is_lone else True),
             step if plan.block == 1 else block,
             carry,

@@ -83,11 +83,13 @@ def is_traced(tree: object) -> bool:
 
 
 def fresh(leaf: T) -> T:
-    """A NumPy array as a new object, on the same memory.
+    """A NumPy array as a new object, on the same memory; and an array on a mesh as this process's own copy.
 
     JAX converts an array object only once for as long as anyone holds the conversion, even if the array's values
     or the x64 setting have changed since. So gdjax neither reuses nor keeps a conversion of an array that lives on.
     """
+    if isinstance(leaf, Array) and not is_traced(leaf) and len(leaf.sharding.device_set) > 1:
+        return cast(T, leaf.addressable_data(0) if leaf.is_fully_replicated else jax.device_get(leaf))
     return cast(T, np.asarray(leaf).view()) if isinstance(leaf, np.ndarray) else leaf
 
 

@@ -26,7 +26,7 @@ class _Rewritten(Loss):
     def __call__(self, params: Leaves, model_state: Leaves, draws: Sequence[ArrayTree]) -> tuple[Value, Leaves]:
         program, shapes = jax.make_jaxpr(lambda: Loss.__call__(self, params, model_state, draws), return_shape=True)()
         others = functools.partial(_apply, self.rules)
-        leaves = rows_last.run(program, others) if self.has_rows_last else _run(self.rules, program, [])
+        leaves = rows_last.run(program, others) if self.has_rows_last else run(self.rules, program, [])
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
@@ -40,11 +40,11 @@ def rewritten(objective: Objective, rules: tuple[Rule, ...], has_rows_last: bool
     return jax.tree.map(rewrite, objective, is_leaf=is_loss) if rules or has_rows_last else objective
 
 
-def _run(rules: tuple[Rule, ...], program: ClosedJaxpr, args: Leaves) -> Leaves:
+def run(rules: tuple[Rule, ...], program: ClosedJaxpr, args: Leaves) -> Leaves:
     return jaxprs.interpret(*jaxprs.unpack(program), args, functools.partial(_apply, rules))
 
 
 def _apply(rules: tuple[Rule, ...], eqn: JaxprEqn, operands: Leaves) -> Leaves:
     if (callee := jaxprs.callee(eqn)) is not None:
-        return _run(rules, callee, operands)
+        return run(rules, callee, operands)
     return next(filter(None, (rule(eqn, operands) for rule in rules)), None) or jaxprs.bind(eqn, operands)
