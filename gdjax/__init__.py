@@ -1,8 +1,10 @@
 """Gradient descent on JAX: fast sweeps, and verdicts that can be trusted."""
 
 from gdjax import benchmark, plot, steps, stop
+from gdjax._api.concat import concat
 from gdjax._api.entry import load, maximize, minimize, sweep
 from gdjax._api.sharpness import sharpness
+from gdjax._api.tune import tune
 from gdjax._descent.history import History, Record
 from gdjax._descent.status import Status
 from gdjax._engine.prune import Halving
@@ -21,6 +23,7 @@ __all__ = [
     "Status",
     "Sweep",
     "benchmark",
+    "concat",
     "keys",
     "load",
     "maximize",
@@ -33,4 +36,5 @@ __all__ = [
     "stop",
     "stream",
     "sweep",
+    "tune",
 ]

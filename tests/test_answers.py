@@ -39,7 +39,8 @@ def test_the_median_counts_failed_runs_against_a_rate():
         lambda x: x**4, over([1, 3, 4]), learning_rate=over([0.01, 0.25], "step size"), stop=None, max_steps=20
     )
     assert runs.best().setting["step size"] == 0.25
-    assert f"loss {np.median(runs.loss[:, 0]):.6g} across start, best at step size=0.01" in _summary(runs)
+    assert f"loss {np.median(runs.loss[:, 0]):.6g} across start" in _summary(runs)
+    assert "), at step size=0.01" in _summary(runs)
 
 
 def test_a_large_summary_fits_on_a_screen():

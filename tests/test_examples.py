@@ -21,19 +21,22 @@ from tests.helpers import PAGES, ROOT
 EXPECTED = {
     "ascent": ["mean 5.000, standard deviation 2.000"],
     "bounded_fit": ["CONVERGED", "level: 0,"],
-    "cnn": ["8 runs", "best       accuracy 0.9"],
+    "batch_size": ["4 batch size"],
+    "cnn": ["8 runs", "median accuracy 0.9"],
     "demo": ["2/L:                     0.013863", "begins at:            0.01387", "optax, jit and vmap"],
-    "digits": ["128 runs", "best       validation 0."],
+    "digits": ["128 runs", "median validation 0."],
     "edge_of_stability": ["2 / rate is 2.67"],
     "fractal": ["DIVERGED"],
     "himmelblau": ["( 3.000,  2.000)", "(-2.805,  3.131)", "(-3.779, -3.283)", "( 3.584, -1.848)"],
     "line_fit": ["CONVERGED after 4,035 steps", "[0.515833, 0.969922]"],
     "optimizers": ["optimizer=momentum"],
+    "mup": ["standard, width 512", "muP, width 512"],
     "parabola": ["CONVERGED after 204 steps"],
     "ridge": ["CONVERGED: penalty 0."],
     "rosenbrock": ["CONVERGED after 26,033 steps"],
     "three_rates": ["learning_rate=0.15"],
     "transformer": ["3 MAX_STEPS"],
+    "tuned_optimizers": ["Muon: rate"],
 }
 CODE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 

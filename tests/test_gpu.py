@@ -33,9 +33,11 @@ IN_WINDOWS = {
         "project": lambda x: jnp.clip(x, -2, 2.5),
         "stop": stop.grad_norm(1e-3) | stop.loss_above(1e4),
         "keep_best": True,
+        "learning_rate": [0, 1e-3, 4e-3],
     },
     "Adam on schedules": {
         "optimizer": optax.adam,
+        "learning_rate": RATES[:3],
         "schedule": over({"cosine": optax.cosine_decay_schedule(9, 200), "flat": optax.constant_schedule(1)}),
         "stop": stop.loss_delta(1e-4, patience=3) & stop.param_delta(1e-2),
         "record": Record(every=7, params=True),

@@ -218,7 +218,7 @@ def _noisy_ridge(penalties=(0.0, 0.01), ties=(1.0, 2.0), data=None, power=2, wei
 def test_the_record_shows_what_the_loss_does_not(upgraded, change, word):
     earlier = _noisy_ridge()
     if upgraded:
-        earlier.checkpoint["call"]["libraries"] = "older"
+        earlier.checkpoint["pieces"][0]["call"]["libraries"] = "older"
     assert _noisy_ridge(resume=earlier, max_steps=12).steps.tolist() == [12, 12]
     with pytest.raises(ValueError, match=f"resume does not fit this call: [^.]*{word}"):
         _noisy_ridge(resume=earlier, **change)
@@ -254,7 +254,7 @@ def test_after_an_upgrade_the_saved_point_shows_another_penalty():
         return minimize(lambda x: bowl(x - 1) + penalty * bowl(x), 0, learning_rate=0.1, max_steps=4, **more)
 
     earlier = call(1.0)
-    earlier.checkpoint["call"]["libraries"] = "older"
+    earlier.checkpoint["pieces"][0]["call"]["libraries"] = "older"
     assert call(1.0, resume=earlier).steps == 4
     with pytest.raises(ValueError, match="the saved point has another loss"):
         call(2.0, resume=earlier)
@@ -267,7 +267,9 @@ def test_a_snapshot_may_be_read_under_jit_and_in_another_thread():
         def callback(so_far):
             if len(futures) % 2:
                 jax.jit(lambda: so_far.params + 1)()
-            futures.append(pool.submit(lambda: (float(so_far.params), so_far.checkpoint["states"][0]["step"][0][0])))
+            futures.append(
+                pool.submit(lambda: (float(so_far.params), so_far.checkpoint["pieces"][0]["state"]["step"][0][0]))
+            )
 
         minimize(bowl, 1, learning_rate=0.25, stop=None, max_steps=40, callback=callback)
     assert [future.result() for future in futures] == [(0.5**step, step) for step in range(1, 41)]

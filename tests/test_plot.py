@@ -8,7 +8,7 @@ import pytest
 from matplotlib.collections import QuadMesh
 from pytest import approx
 
-from gdjax import Record, minimize, over, plot, stop, sweep
+from gdjax import Record, concat, minimize, over, plot, stop, sweep
 from tests.helpers import bowl, himmelblau, rosenbrock
 
 
@@ -51,7 +51,7 @@ def test_sweep_has_a_line_for_each_optimizer_and_a_band_across_starts(ax, standa
     assert ax.lines[0].get_xydata().tolist() == [[0.125, 2.25], [0.25, 1]] and ax.get_xscale() == "log"
     band = ax.collections[0].get_paths()[0].vertices[:, 1]
     assert (band.min(), band.max()) == (0.25, 9 * 0.75**2)
-    assert _legend(ax)[:2] == [r"\$\broken{\$", "_adam"] and "best run" in _legend(ax)
+    assert _legend(ax)[:2] == [r"\$\broken{\$", "_adam"] and "best median" in _legend(ax)
 
 
 def test_sweep_of_steps_leaves_out_what_did_not_converge(ax):
@@ -63,9 +63,11 @@ def test_sweep_of_steps_leaves_out_what_did_not_converge(ax):
 
 
 def test_heat_map(ax):
-    runs = sweep(lambda x, c: c * x**2, 1, args=over([2.0, 1], "c"), learning_rate=[0.25, 0.5, 9])
-    plot.sweep(runs, "steps", ax=ax)
-    assert _mesh(ax).tolist() == [[17, 1, None], [1, None, None]] and ax.get_ylabel() == "c"
+    scales, rates = np.arange(9.0, 0, -1), np.geomspace(1e-3, 1e-2, 10)
+    runs = sweep(lambda x, c: c * x**2, 1, args=over(scales, "c"), learning_rate=rates, stop=None, max_steps=1)
+    plot.sweep(runs, ax=ax)
+    c = scales[::-1, None]
+    assert _mesh(ax).data == approx(c * (1 - 2 * c * rates) ** 2) and ax.get_ylabel() == "c"
 
 
 def test_path_in_two_dimensions(ax):
@@ -101,3 +103,45 @@ def test_basins(ax):
 def test_what_is_missing_is_named(draw, word):
     with pytest.raises(ValueError, match=word):
         draw(sweep(bowl, 1, learning_rate=[0.1, 0.2]))
+
+
+def _seeded(size=1, **more):
+    """After each step, the loss is size * seed**2 * (1 - 2 * rate)**(2 * step)."""
+    starts = over(np.outer([1, 2, 9], np.ones(size)), "seed")
+    return sweep(bowl, starts, **{"learning_rate": [0.125, 0.25], "stop": None, "max_steps": 2, "record": True} | more)
+
+
+def test_curves_across_seeds_have_a_band_and_a_legend_beside_them(ax):
+    plot.curves(_seeded(), ax=ax).figure.canvas.draw()
+    assert [line.get_ydata().tolist() for line in ax.lines] == [[4, 2.25, 1.265625], [4, 1, 0.25]]
+    band = ax.collections[1].get_paths()[0].vertices[:, 1]
+    assert (
+        (band.min(), band.max()) == (1 / 16, 81) and _legend(ax)[:2] == ["0.125", "0.25"] and "range" in _legend(ax)[2]
+    )
+    assert ax.get_legend().get_window_extent().x0 >= ax.get_window_extent().x1
+
+
+def test_a_line_for_each_width_with_a_star_at_its_best_median(ax):
+    plot.sweep(concat({size: _seeded(size) for size in (1, 4)}, "width"), ax=ax)
+    assert _legend(ax)[:2] == ["1", "4"] and ax.get_legend().get_title().get_text() == "width"
+    assert ax.collections[-1].get_offsets().tolist() == [[0.25, 0.25], [0.25, 1]]
+
+
+def test_an_overlay_hides_nothing(ax):
+    ax.plot([1e-3, 1e-2], [500, 900], label="theory")
+    plot.sweep(_seeded(), label="narrow", ax=ax)
+    plot.sweep(_seeded(4), label="wide", ax=ax)
+    assert _legend(ax)[:3] == ["theory", "narrow", "wide"] and len({line.get_color() for line in ax.lines}) == 3
+    assert ax.get_ylim()[0] < 0.25 and ax.get_ylim()[1] > 900 and ax.get_xlim()[0] < 1e-3
+
+
+def test_a_random_search_is_a_scatter(ax, standard_promotion):
+    call = {
+        "optimizer": optax.sgd,
+        "hyperparams": {"momentum": over([0, 0.5, 0.9], "trial")},
+        "stop": None,
+        "max_steps": 1,
+    }
+    plot.sweep(sweep(bowl, 1, learning_rate=over([0.25, 0.125, 0.5], "trial"), **call), ax=ax)
+    assert ax.lines[0].get_linestyle() == "None" and ax.figure.axes[1].get_ylabel() == "momentum"
+    assert ax.collections[0].get_offsets().tolist() == [[0.125, 0.5625], [0.25, 0.25], [0.5, 0]]

@@ -63,7 +63,8 @@ def test_imports_run_down_the_layers():
 
 
 @pytest.mark.parametrize(
-    "name", ["minimize", "sweep", "load", "over", "minibatches", "stream", "sharpness", "Record", "Halving"]
+    "name",
+    ["minimize", "sweep", "load", "over", "minibatches", "stream", "concat", "tune", "sharpness", "Record", "Halving"],
 )
 def test_help_explains_every_argument(name):
     entry = getattr(gdjax, name)

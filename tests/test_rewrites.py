@@ -105,7 +105,9 @@ def test_products(seed, spoil):
         jax.make_jaxpr(_with_gradients(fun))(*(given := _arrays(seed, spoil, (2, 3, 4), (2, 3, 5), 5))),
         given,
     )
-    rewritten = losses.run((products.as_matrices, products.vector_first), program, list(map(jnp.asarray, arrays)))
+    rewritten = losses.run(
+        (products.as_matrices, functools.partial(products.vector_first, {})), program, list(map(jnp.asarray, arrays))
+    )
     _assert_same(rewritten, _with_gradients(fun)(*arrays))
 
 

@@ -12,6 +12,7 @@ from gdjax._descent.history import History, Log
 from gdjax._descent.report import Report
 from gdjax._descent.status import Cause
 from gdjax._engine.job import Job
+from gdjax._results.curves import Curves
 from gdjax._results.result import on_device
 from gdjax._tracing.trees import Swept, is_key, is_numeric, is_traced
 
@@ -27,9 +28,16 @@ def fields_of_job(job: Job) -> dict[str, object]:
         "monitor": job.monitor,
     }
     if not grid.is_sweep:
-        return fields | {"setting": {}, "index": ()}
+        return fields | {"setting": {}, "index": (), "shown": ()}
     lanes = np.arange(grid.size).reshape(grid.shape)
-    return fields | {"axes": grid.axes, "roles": tuple(grid.roles.items()), "lanes": lanes}
+    settings, roles = grid.settings()
+    return fields | {
+        "axes": grid.axes,
+        "settings": settings,
+        "places": None,
+        "roles": tuple(roles.items()),
+        "lanes": lanes,
+    }
 
 
 def fields_of_report(job: Job, report: Report, curves: History | Log | None, ending: Cause) -> dict[str, object]:
@@ -44,11 +52,11 @@ def fields_of_report(job: Job, report: Report, curves: History | Log | None, end
         return rows._replace(params=params, metrics=job.metrics and job.metrics.fill(jax.tree.leaves(rows.metrics)))
 
     if isinstance(curves, Log):
-        curves = Log(curves.lanes, structured(curves.rows), structured(curves.ends))
-        if not grid.is_sweep and ending:  # A snapshot sorts its history only if it is read.
-            curves = curves.history(np.array(0))
-    elif curves is not None:
-        curves = structured(on_grid(curves))
+        log = Log(curves.lanes, structured(curves.rows), structured(curves.ends))
+        # A snapshot sorts its history only if it is read.
+        kept: Curves | None = log.history(np.array(0)) if ending and not grid.is_sweep else [log]
+    else:
+        kept = curves and structured(on_grid(curves))
     xp: ModuleType = jnp if is_traced(report) else np
     report = report._replace(
         cause=xp.where(
@@ -75,5 +83,5 @@ def fields_of_report(job: Job, report: Report, curves: History | Log | None, end
         "steps": report.steps,
         "cause": report.cause,
         "evidence": report.evidence,
-        "curves": curves,
+        "curves": kept,
     }

@@ -12,6 +12,7 @@ from gdjax._descent.status import Cause
 from gdjax._descent.trace_objective import read_returned
 from gdjax._engine.job import Job
 from gdjax._inputs.data import Minibatches, is_stream
+from gdjax._results import pieces
 from gdjax._results.result import Outcome
 from gdjax._tracing.trees import Leaves, Swept
 
@@ -71,11 +72,12 @@ def replay_failure(options: Options, job: Job, result: Outcome) -> None:
     """Evaluate the first run that met a NaN where it did, so that `jax.debug_nans` can point at the user's line."""
     lanes = np.flatnonzero(np.isin(result.cause, (Cause.BAD_LOSS, Cause.BAD_GRADIENT, Cause.NON_FINITE)))
     if lanes.size and result.checkpoint:
-        lane = int(lanes[0])
-        problem = next(index for index in range(len(job.problems)) if lane in job.lanes(index))
-        state = cast(list[dict[str, Leaves]], result.checkpoint["states"])[problem]
-        row = np.searchsorted(job.lanes(problem), lane)
-        params, model_state, (step,) = ([x[row] for x in state[name]] for name in ("params", "model_state", "step"))
+        lane, alone = int(lanes[0]), pieces.take(result.checkpoint, lanes[:1], result.cause.size)
+        assert alone is not None
+        state = alone["pieces"][0]["state"]
+        params, model_state, (step,) = (
+            cast(Leaves, [x[0] for x in state[name]]) for name in ("params", "model_state", "step")
+        )
         evaluate(options, job, lane, params, as_traced(job, args_of(job, lane)), int(step), model_state)
 
 

@@ -101,7 +101,8 @@ def minimize(
         progress: Whether to show a bar. By default one appears in a terminal or a notebook after 2 seconds.
         callback: `callback(snapshot)` gets the result so far, a few times a second. Returning true stops the call.
         time_limit: The seconds after which the call stops, compilation included.
-        resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on.
+        resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on. It may
+            also be a part of a sweep, if this call gives its runs the same values.
         checkpoint: A file that is saved now and then, and however the call ends. The call carries on from it.
         differentiate: How JAX is to differentiate the call: "implicit" at the solution, "unrolled" through the steps.
 
@@ -205,7 +206,8 @@ def sweep(
         progress: Whether to show a bar. By default one appears in a terminal or a notebook after 2 seconds.
         callback: `callback(snapshot)` gets the result so far, a few times a second. Returning true stops the call.
         time_limit: The seconds after which the call stops, compilation included.
-        resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on.
+        resume: The result of the same call with a smaller `max_steps`, or of one that was stopped, to carry on. It may
+            also be a part of a sweep, if this call gives its runs the same values.
         checkpoint: A file that is saved now and then, and however the call ends. The call carries on from it.
         maximize: Whether to climb.
         prune: A `gdjax.Halving`, to end the poorer runs early.

@@ -12,8 +12,7 @@ import jax
 
 from gdjax._api.assemble import fields_of_job, fields_of_report
 from gdjax._descent.status import Cause
-from gdjax._engine import checkpoint
-from gdjax._engine.call_record import CallRecord
+from gdjax._engine.checkpoint import Keeper
 from gdjax._engine.peers import Peers
 from gdjax._engine.scheduler import Scheduler
 from gdjax._results import files, storage
@@ -29,9 +28,9 @@ class Snapshots:
     """Hands the callback the result so far, which leaves the device only as far as it is read."""
 
     def __init__(
-        self, kind: type[Outcome], scheduler: Scheduler, record: CallRecord, callback: Callable[..., object]
+        self, kind: type[Outcome], scheduler: Scheduler, keeper: Keeper, callback: Callable[..., object]
     ) -> None:
-        self._kind, self._scheduler, self._record, self._callback = kind, scheduler, record, callback
+        self._kind, self._scheduler, self._keeper, self._callback = kind, scheduler, keeper, callback
         self._next_time = 0.0
 
     def __call__(self, is_last: bool) -> object:
@@ -58,7 +57,7 @@ class Snapshots:
 
     def _fetch(self, is_checkpoint: bool) -> Mapping[str, object]:
         if is_checkpoint:
-            return {"checkpoint": checkpoint.capture(self._scheduler, self._record)()}
+            return {"checkpoint": self._keeper.capture()()}
         started = time.monotonic()
         fields = fields_of_report(self._scheduler.job, *self._scheduler.report(), Cause.RUNNING)
         if (seconds := time.monotonic() - started) > _CHEAP_SECONDS:

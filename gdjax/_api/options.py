@@ -81,8 +81,8 @@ class Options:
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.resume is not None and getattr(self.resume, "checkpoint", None) is None:
             raise TypeError(
-                "resume must be a whole Result or Sweep from an earlier call, or from gdjax.load(path). "
-                "A part of a sweep, or a result from under jax.jit, cannot be resumed."
+                "resume must be a Result or a Sweep from an earlier call, or from gdjax.load(path). A result from "
+                "under jax.jit, or a part of a sweep that release 0.1.0 saved, cannot be resumed."
             )
         if self.time_limit is not None:
             checks.real("time_limit", self.time_limit, finite=False)

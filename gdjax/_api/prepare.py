@@ -48,6 +48,7 @@ def prepare(options: Options, is_sweep: bool, platform: str, window: Window | No
 
     lists_as_arrays = jax.tree.map(lambda arg: np.asarray(arg) if is_rows(arg) else arg, args, is_leaf=is_rows)
     arguments = {"x0": (x0, layout.fixed), "args": lists_as_arrays, "learning_rate": peaks, "hyperparams": hyperparams}
+    arguments["optimizer"] = candidates
     has_batches = any(isinstance(arg, Minibatches | Window) for arg in jax.tree.leaves(args, is_leaf=is_stream))
     if packs and ((has_batches and platform == "cpu") or len(x0) >= _MANY_LEAVES):
         x0, layout = packed(x0, layout, jax.tree.leaves(owners) or [0] * len(x0))

@@ -67,22 +67,22 @@ def _traced(kind: type[R], job: Job, options: Options) -> R:
 def _on_host(kind: type[R], job: Job, options: Options, machine: Machine, feed: Feed | None) -> R:
     file = None if options.checkpoint is None else Autosave(options.checkpoint, machine.peers)
     monitor = Monitor(job.max_steps, options.progress, options.time_limit, catches_sigterm=file is not None)
-    record, earlier = call_record.describe(job), (file and file.load()) or options.resume
-    call_record.check_peers(machine.peers, record, job, options.prune, earlier)
+    saved = file.load() if file else None
+    earlier = options.resume if saved is None else saved
+    call_record.check_peers(machine.peers, job, options.prune, earlier)
     with monitor, Scheduler(job, machine, monitor, feed) as scheduler:
+        keeper = checkpoint.Keeper(scheduler)
 
         def result_by(ending: Cause) -> R:
             fields = fields_of_job(job) | fields_of_report(job, *scheduler.report(), ending)
-            saved = checkpoint.capture(scheduler, record)
-            return kind.of(fields, lambda _: {"checkpoint": saved()})
+            in_order = keeper.capture()
+            return kind.of(fields, lambda _: {"checkpoint": in_order()})
 
         scheduler.begin()
         if earlier is not None:
-            checkpoint.restore(
-                scheduler, record, earlier, file.path if file and earlier is not options.resume else None
-            )
+            keeper.restore(earlier, file.path if file and earlier is saved else None, options.prune is not None)
         if options.callback is not None:
-            monitor.listeners.append(Snapshots(kind, scheduler, record, options.callback))
+            monitor.listeners.append(Snapshots(kind, scheduler, keeper, options.callback))
         if file:
             monitor.listeners.append(file.listener(lambda: result_by(Cause.RUNNING)))
         ending, result = Cause.ERROR, None

@@ -55,4 +55,8 @@ _NOT_STOPPED = {
     Cause.PENDING_REPEAT: Status.RUNNING,
 }
 STATUS_OF = np.array([_NOT_STOPPED.get(cause, Status.STOPPED) for cause in Cause], np.int32)
+_BY_ITSELF = Cause.RULE_STOPPED, Cause.KEPT_EARLIER
+WAS_CUT_SHORT = np.isin(STATUS_OF, (Status.RUNNING, Status.MAX_STEPS, Status.STOPPED)) & ~np.isin(
+    list(Cause), _BY_ITSELF
+)
 HAS_FAILED = np.isin(STATUS_OF, (Status.DIVERGED, Status.INVALID_START))  # By cause.

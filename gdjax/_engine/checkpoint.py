@@ -4,31 +4,26 @@ import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._descent.history import History, Log
 from gdjax._descent.run import Iterate, Run
-from gdjax._descent.status import HAS_FAILED
+from gdjax._descent.status import HAS_FAILED, Cause
 from gdjax._engine import call_record, digest
 from gdjax._engine.batch import in_lane_order, take
 from gdjax._engine.call_record import CallRecord
 from gdjax._engine.group import Group
 from gdjax._engine.rows import RowBuffer
 from gdjax._engine.scheduler import Scheduler
-from gdjax._results import analysis, format_1
+from gdjax._inputs.axes import Grid, is_labels, is_scalars
+from gdjax._results import curves, format_1
+from gdjax._results.pieces import Checkpoint, Piece
 from gdjax._results.result import Outcome
 from gdjax._tracing.trees import split
 
 Fields = dict[str, list[np.ndarray]]
-
-
-class Checkpoint(TypedDict):
-    call: CallRecord
-    states: list[Fields]  # One for each optimizer. Each array has a row for each of its runs, in the grid's order.
 
 
 _BLAMED = {
@@ -78,63 +73,95 @@ def _fields(run: Run) -> Fields:
     return {name: jax.tree.leaves(part) for name, part in parts.items()}
 
 
-def capture(scheduler: Scheduler, record: CallRecord) -> Callable[[], Checkpoint]:
-    """Fetch the states, which on a CPU copies nothing. The function that is returned puts them in order."""
-    groups = [
-        scheduler.gather("states", [(batch.lanes, batch.fetch(batch.current)) for batch in group.batches])
-        for group in scheduler.groups
-    ]
-    return lambda: {"call": record, "states": [_fields(in_lane_order(parts)[1]) for parts in groups]}
+class Keeper:
+    """Takes the checkpoints of one call, and restores one that fits it."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._job = scheduler, scheduler.job
+        self._calls, self._values = call_record.describe(self._job), call_record.values(self._job)
+
+    def capture(self) -> Callable[[], Checkpoint]:
+        """Fetch the states, which on a CPU copies nothing. The function that is returned puts them in order."""
+        scheduler, calls, values = self._scheduler, self._calls, self._values
+        groups = [
+            scheduler.gather("states", [(batch.lanes, batch.fetch(batch.current)) for batch in group.batches])
+            for group in scheduler.groups
+        ]
+
+        def piece(call: CallRecord, parts: list[tuple[np.ndarray, Run]]) -> Piece:
+            runs, state = in_lane_order(parts)
+            return Piece(call=call, runs=runs, values=values(runs), state=_fields(state))
+
+        return lambda: Checkpoint(pieces=list(map(piece, calls, groups)), is_part=False)
+
+    def restore(self, earlier: Outcome, path: Path | None, prunes: bool) -> None:
+        """Put the states of `earlier`, which `path` may have held, in place of those that the call has begun with."""
+        try:
+            self._restore(earlier, prunes)
+        except _Mismatch as reason:
+            mend = "Repeat the earlier call with a larger max_steps, or start a new run from x0=earlier.params."
+            if path is not None:
+                mend = f"To start anew, delete {path} or name another file."
+            raise ValueError(f"{'checkpoint' if path else 'resume'} does not fit this call: {reason}. {mend}") from None
+
+    def _restore(self, earlier: Outcome, prunes: bool) -> None:
+        scheduler, job, saved = self._scheduler, self._job, jax.device_get(earlier.checkpoint)
+        _require(saved is not None, "it holds no state to carry on from")
+        _check_axes(earlier, job.grid, is_whole=not saved["pieces"][0]["values"])
+        _require(np.max(earlier.steps) <= job.max_steps, "max_steps, which is the total, is below the steps taken")
+        pieces = [self._pieces_of(index, saved["pieces"]) for index in range(len(job.problems))]
+        if job.problems[0].objective.whole_data and job.max_steps and not scheduler.feed:
+            scheduler.advance(0, 1)  # The first step finds the start's loss.
+        for group, call, found in zip(scheduler.groups, self._calls, pieces, strict=True):
+            _restore_group(group, found)
+            is_vouched = all(piece["call"].get(key) == call[key] for piece in found for key in ("libraries", "swept"))
+            if not (is_vouched or group.problem.objective.streams or group.problem.is_monitored):
+                _check_saved_points(scheduler, group)
+        if saved["is_part"] and not prunes:  # Whoever picks a pruned run to carry on by itself wants it to.
+            for batch in scheduler.batches:
+                batch.set_cause(np.where(batch.cause == Cause.PRUNED, np.int32(Cause.RUNNING), batch.cause))
+        if earlier.curves is not None:
+            _restore_rows(scheduler, earlier)
+
+    def _pieces_of(self, problem: int, pieces: list[Piece]) -> list[Piece]:
+        """The saved runs of one optimizer, which must have been given what this call gives them."""
+        lanes, call, found = self._job.lanes(problem), self._calls[problem], []
+        for piece in pieces:
+            if not (is_here := np.isin(piece["runs"], lanes)).any():
+                continue
+            _require(is_here.all(), "optimizer differs")
+            if not piece["values"]:
+                call = call | call_record.in_format_1(self._job)
+                piece = format_1.under_the_new_default(piece) if call["stop rules"] == "at_minimum" else piece
+            argument = call_record.difference_in_values(piece["values"], self._values(piece["runs"]))
+            argument = argument or call_record.difference(piece["call"], call)
+            _require(argument is None, f"{argument} differs")
+            found.append(piece)
+        return found
 
 
-def restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome, path: Path | None = None) -> None:
-    """Put the states of `earlier`, which `path` may have held, in place of those that the scheduler has begun with."""
-    try:
-        _restore(scheduler, record, earlier)
-    except _Mismatch as reason:
-        mend = "Repeat the earlier call with a larger max_steps, or start a new run from x0=earlier.params."
-        if path is not None:
-            mend = f"To start anew, delete {path} or name another file."
-        raise ValueError(f"{'checkpoint' if path else 'resume'} does not fit this call: {reason}. {mend}") from None
-
-
-def _restore(scheduler: Scheduler, record: CallRecord, earlier: Outcome) -> None:
-    _require(earlier.checkpoint is not None, "it holds no state to carry on from")
-    job, saved = scheduler.job, jax.device_get(earlier.checkpoint)
+def _check_axes(earlier: Outcome, grid: Grid, is_whole: bool) -> None:
+    """A part of a sweep may come with other axes, and then the values of its runs must tell."""
     axes = getattr(earlier, "axes", {})
-    is_same_grid = earlier.shape == job.grid.shape and list(axes) == list(job.grid.axes)
-    _require(is_same_grid and len(saved["states"]) == len(job.problems), "the axes differ")
-    for name, values in job.grid.axes.items():
-        is_same = axes[name] == values if analysis.is_labels(values) else _same_values(axes[name], values)
+    is_same_grid = earlier.shape == grid.shape and list(axes) == list(grid.axes)
+    _require(is_same_grid or (earlier.cause.size == grid.size and not is_whole), "the axes differ")
+    for name, values in grid.axes.items() if is_same_grid else ():
+        is_same = axes[name] == values if is_labels(values) else _same_values(axes[name], values)
         _require(is_same, f"the values on the axis {name} differ")
-    _require(np.max(earlier.steps) <= job.max_steps, "max_steps, which is the total, is below the steps taken")
-    if record["stop rules"] == "at_minimum":
-        saved = format_1.under_the_new_default(saved)
-    argument = call_record.difference(saved["call"], record)
-    _require(argument is None, f"{argument} differs")
-    if job.problems[0].objective.whole_data and job.max_steps and not scheduler.feed:
-        scheduler.advance(0, 1)  # The first step finds the start's loss.
-    for group, fields in zip(scheduler.groups, saved["states"], strict=True):
-        _restore_group(group, fields)
-        if saved["call"].get("libraries") != record["libraries"] and not (
-            group.problem.objective.streams or group.problem.is_monitored
-        ):
-            _check_saved_points(scheduler, group)
-    if earlier.curves is not None:
-        _restore_rows(scheduler, earlier.curves)
 
 
-def _restore_group(group: Group, saved: Fields) -> None:
+def _restore_group(group: Group, pieces: list[Piece]) -> None:
     """A part that the file lacks keeps its fresh value, and a part that the run does not need is left out."""
-    members = group.job.lanes(group.index)
+    model = _fields(jax.device_get(group.batches[0].run))
+
+    def shaped(state: Fields) -> Fields:
+        names = [name for name in model if name in state and (model[name] or name in ("optimizer", "stop"))]
+        return {name: _shaped_like(model[name], state[name], name) for name in names}
+
+    members, saved = in_lane_order([(piece["runs"], shaped(piece["state"])) for piece in pieces])
     for batch in group.batches:
-        rows = np.searchsorted(members, batch.padded(batch.lanes))
         fresh = _fields(jax.device_get(batch.run))
-        fields = fresh | {
-            name: _shaped_like(fresh[name], take(saved[name], rows), name)
-            for name in fresh.keys() & saved.keys()
-            if fresh[name] or name in ("optimizer", "stop")
-        }
+        fields = fresh | take(saved, np.searchsorted(members, batch.padded(batch.lanes)))
         # This catches other data or code where the record cannot: in an old file, or after an upgrade of JAX.
         (then,), (now,) = fields["start_loss"], fresh["start_loss"]
         is_same = np.isclose(then.astype(float), now.astype(float), jnp.finfo(now.dtype).eps ** 0.5, 0, equal_nan=True)
@@ -159,24 +186,30 @@ def _check_saved_points(scheduler: Scheduler, group: Group) -> None:
         )
 
 
-def _restore_rows(scheduler: Scheduler, curves: History | Log) -> None:
-    recorder, curves = scheduler.job.problems[0].recorder, jax.device_get(curves)
-    lanes, rows = (curves.lanes, curves.rows) if isinstance(curves, Log) else (np.zeros(len(curves.step), int), curves)
-    assert recorder is not None
-    if fresh := scheduler.rows.contents():
-        leaves, treedef = jax.tree.flatten(fresh[1])
-        rows = jax.tree.unflatten(treedef, _shaped_like(leaves, jax.tree.leaves(rows), "record"))
+def _restore_rows(scheduler: Scheduler, earlier: Outcome) -> None:
+    recorder, fresh = scheduler.job.problems[0].recorder, scheduler.rows.contents()
+    assert recorder is not None and fresh is not None and earlier.curves is not None
+    logs = jax.device_get(curves.as_logs(earlier.curves, len(earlier.shape)))
+    lanes = (
+        np.ravel(getattr(earlier, "lanes", 0)) if isinstance(earlier.curves, list) else np.arange(earlier.cause.size)
+    )
+    (leaves, treedef), scheduler.rows = jax.tree.flatten(fresh[1]), RowBuffer()
+    for log, is_here, numbers in curves.numbered(logs, lanes):
+        renumbered = np.full(len(log.ends.step), -1)
+        renumbered[numbers] = np.flatnonzero(is_here)
+        owners = renumbered[log.lanes]
         # A run's end is a row only as long as it is the end.
-        kept = np.flatnonzero((rows.step % recorder.every == 0) & scheduler.is_own[lanes])
-        scheduler.rows = RowBuffer()
-        scheduler.rows.append(*take((lanes, rows), kept))
+        kept = np.flatnonzero((log.rows.step % recorder.every == 0) & (owners >= 0) & scheduler.is_own[owners])
+        rows = _shaped_like(leaves, jax.tree.leaves(log.rows), "record")
+        scheduler.rows.append(owners[kept], jax.tree.unflatten(treedef, take(rows, kept)))
 
 
 def _same_values(first: object, second: object) -> bool:
     """Of two axes. Numbers are compared one by one, since rates may span many decades."""
-    if analysis.is_numeric(first) and analysis.is_numeric(second):
+    if is_scalars(first) and is_scalars(second):
         return np.allclose(first, second, rtol=1e-6 if first.dtype.kind == "f" else 0, atol=0, equal_nan=True)
-    return digest.agree(*(digest.digests(split(values)[0]) for values in (first, second)))  # A file has only arrays.
+    one, other = (digest.digests(split(values)[0]) for values in (first, second))  # A file has only arrays.
+    return len(one) == len(other) and digest.agree(one, other)
 
 
 def _shaped_like(model: list[np.ndarray], saved: list[np.ndarray], name: str) -> list[np.ndarray]:

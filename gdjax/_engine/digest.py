@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._tracing.trees import is_array, is_key, values_of, widened
+from gdjax._tracing.trees import is_array, is_key, widened
 
 _ROW = 1024
 _ROUNDINGS = 100  # Data that was computed on another machine may differ by a few.
@@ -17,11 +17,30 @@ _ROUNDINGS = 100  # Data that was computed on another machine may differ by a fe
 def digests(tree: object) -> np.ndarray:
     """A row `(value, tolerance)` for each array or float in `tree`."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf) or isinstance(leaf, float | complex)]
-    return np.array([_digest(values_of(cast(jax.Array, leaf))) for leaf in leaves], np.float64).reshape(-1, 2)
+    return np.array([_digest(cast(jax.Array, leaf)) for leaf in leaves], np.float64).reshape(-1, 2)
+
+
+def of_rows(array: jax.Array | np.ndarray) -> np.ndarray:
+    """A digest of each row, which does not depend on the other rows."""
+    rows = np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    rows = rows.reshape(len(rows), -1)
+    if rows.shape[1] >= _ROW or rows.dtype.kind == "c":
+        return digests(list(rows))
+    dtype, numbers = (
+        jax.dtypes.canonicalize_dtype(rows.dtype),
+        np.nan_to_num(rows.astype(float), nan=0.618, posinf=1e99, neginf=-1e99),
+    )
+    rounding = _ROUNDINGS * float(jnp.finfo(widened(dtype)).eps) if jnp.issubdtype(dtype, jnp.floating) else 1e-15
+    weights = _weights(0, numbers.dtype)[: rows.shape[1]]
+    return np.stack(
+        [np.einsum("ij,j", numbers, weights), rounding * np.abs(numbers).sum(axis=1) / max(rows.shape[1], 1) ** 0.5],
+        axis=1,
+    )
 
 
 def agree(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.shape == second.shape and bool(np.all(np.abs(first - second)[:, 0] <= first[:, 1] + second[:, 1]))
+    """Of digests that broadcast against each other."""
+    return bool(np.all(np.abs(first - second)[..., 0] <= (first + second)[..., 1]))
 
 
 def _digest(leaf: jax.Array) -> tuple[float, float]:

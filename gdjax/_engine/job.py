@@ -25,7 +25,7 @@ class Job:
     aux: Structure[ArrayTree]
     metrics: Structure[ArrayTree] | None
     monitor: str | None
-    arguments: Mapping[str, object]  # `x0`, `args`, `learning_rate` and `hyperparams`, for the record of the call.
+    arguments: Mapping[str, object]  # Some of the user's, by name, for the record of the call.
 
     def lanes(self, problem: int) -> np.ndarray:
         """The lanes that solve `problems[problem]`."""

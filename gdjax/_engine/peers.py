@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeVar, cast
 
 import jax
@@ -30,13 +30,15 @@ class Peers:
         """Each process's number, by rank."""
         return [mine] if self.count == 1 else self._exchange(name, mine, b"")[0]
 
+    def plain(self, name: str, mine: Mapping[str, object]) -> list[dict[str, object]]:
+        """Each process's dicts and lists of arrays and text, by rank."""
+        storage.dump(file := io.BytesIO(), mine)
+        return [storage.parse(io.BytesIO(data))[1] for data in self._exchange(name, 0, file.getvalue())[1]]
+
     def trees(self, name: str, mine: T) -> list[T]:
-        """Each process's tree of arrays and text, by rank. The shapes may differ, but the structure may not."""
-        if self.count == 1:
-            return [mine]
+        """Each process's tree of arrays, by rank. The shapes may differ, but the structure may not."""
         leaves, treedef = jax.tree.flatten(mine)
-        storage.dump(file := io.BytesIO(), {"leaves": leaves})
-        contents = (storage.parse(io.BytesIO(data))[1] for data in self._exchange(name, 0, file.getvalue())[1])
+        contents = self.plain(name, {"leaves": leaves})
         return [jax.tree.unflatten(treedef, cast(list[object], content["leaves"])) for content in contents]
 
     def close(self, error: BaseException | None) -> None:

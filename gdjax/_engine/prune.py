@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gdjax._inputs import checks
+from gdjax._results.settings import median_by_group
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Halving:
     Args:
         first: The step of the first cut. Another follows each time the step count has grown by `1 / keep`.
         keep: The share of the live runs that go on at a cut, ranked by loss or by the monitored metric.
+            The seeds of a setting stay or go together, by their median.
     """
 
     first: int = 10
@@ -32,7 +34,14 @@ class Halving:
             cut = max(cut + 1, round(cut / float(self.keep)))
         return cut
 
-    def losers(self, losses: np.ndarray) -> np.ndarray:
-        """The positions of the runs that end."""
-        survivors = math.ceil(round(float(self.keep) * len(losses), 6))
-        return np.argsort(losses, kind="stable")[max(survivors, 1) :]
+    def losers(self, scores: np.ndarray, settings: np.ndarray) -> np.ndarray:
+        """Which runs end. Those of one setting go together, by their median. A run that failed scores infinity."""
+        group = np.unique(settings, return_inverse=True)[1]
+        is_live = np.bincount(group, scores < np.inf) > 0
+        ends = np.zeros(len(is_live), bool)
+        ends[is_live] = self.ends(median_by_group(scores, group).median[is_live])
+        return ends[group] & (scores < np.inf)
+
+    def ends(self, medians: np.ndarray) -> np.ndarray:
+        survivors = max(math.ceil(round(float(self.keep) * len(medians), 6)), 1)
+        return np.argsort(np.argsort(medians, kind="stable")) >= survivors

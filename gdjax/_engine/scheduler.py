@@ -192,19 +192,22 @@ class Scheduler:
         if any(self.peers.numbers("cut", any(is_past))):
             return False
 
-        problem = self.job.problems[0]
+        problem, grid = self.job.problems[0], self.job.grid
         is_known = not (problem.has_minibatches or problem.is_monitored)  # The last batch's loss says too little.
 
         def live_scores(group: Group, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-            return batch.lanes[batch.live], (batch.loss if is_known else group.score(batch))[batch.live].astype(float)
+            scores = (batch.loss if is_known else group.score(batch))[batch.live].astype(float)
+            return batch.lanes[batch.live], np.where(np.isnan(scores), np.finfo(float).max, scores)
 
-        mine = [(np.zeros(0, int), np.zeros(0))]
+        # A run that failed counts against its setting, and one that converged earlier has no score at this step.
+        failed = np.concatenate([batch.lanes[HAS_FAILED[batch.cause]] for batch in self.batches])
+        mine = [(failed, np.full(len(failed), np.inf))]
         for group in self.groups:
             stage: Stage = "advance" if is_known else "score"
             mine += self.run(group, stage, functools.partial(live_scores, group), lambda batch: batch.busy_tiles > 0)
-        lanes, losses = in_lane_order(self.gather("scores", mine))
-        is_loser = np.zeros(self.job.grid.size, bool)
-        is_loser[lanes[prune.losers(losses)]] = True
+        lanes, scores = in_lane_order(self.gather("scores", mine))
+        is_loser = np.zeros(grid.size, bool)
+        is_loser[lanes] = prune.losers(scores, grid.without_seeds(lanes))
         for batch in self.batches:
             batch.set_cause(np.where(is_loser[batch.lanes], np.int32(Cause.PRUNED), batch.cause))
         return bool(is_loser.any())

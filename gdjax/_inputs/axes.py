@@ -1,9 +1,9 @@
 """`over` marks an axis; a `Grid` collects the axes of one call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from gdjax._inputs.arrays import as_array, is_numbers, with_arrays
 from gdjax._tracing.trees import Leaves, Swept, example, is_array, is_key, is_traced, map_arrays, values_of
 
 T = TypeVar("T")
+Settings = dict[str, dict[str, np.ndarray]]  # For each axis, all values along it by name: arrays, labels or pytrees.
+
+DATA_ROLES = ("start", "state", "args", "record")  # The arguments whose axes hold data, and not a choice of method.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +44,28 @@ class Grid:
 
     def __init__(self, is_sweep: bool) -> None:
         self.is_sweep = is_sweep
-        self.axes: dict[str, object] = {}
         self.sizes: dict[str, int] = {}
-        self.roles: dict[str, str] = {}  # The argument whose values an axis shows.
+        self._members: dict[str, list[tuple[str, object]]] = {}  # The default name and the values of each `over`.
         self._unnamed: set[str] = set()
+
+    @property
+    def axes(self) -> dict[str, object]:
+        return {axis: members[0][1] for axis, members in self._members.items()}
+
+    def settings(self) -> tuple[Settings, dict[str, str]]:
+        """All swept values, and the argument that each name stands for. An axis's own name shows its first values."""
+        settings: Settings = {}
+        roles = {axis: members[0][0].split(".")[0] for axis, members in self._members.items()}
+        for axis, (first, *others) in self._members.items():
+            settings[axis] = {axis: cast(np.ndarray, first[1])}
+            for name, values in [first] * (
+                bool(others) and first[0] != axis and roles[axis] not in DATA_ROLES
+            ) + others:
+                role = name.split(".")[0]
+                while name in roles:
+                    name += "'"
+                settings[axis][name], roles[name] = cast(np.ndarray, values), role
+        return settings, roles
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,6 +81,11 @@ class Grid:
     def position(self, axis: str, lanes: np.ndarray) -> np.ndarray:
         stride = self.stride(axis)
         return lanes // stride - lanes // (stride * self.sizes[axis]) * self.sizes[axis]  # NumPy's % is far slower.
+
+    def without_seeds(self, lanes: np.ndarray) -> np.ndarray:
+        """A number for each lane, which the seeds of one setting share. Seeds that are all there is are rivals."""
+        seeds = seed_axes(*self.settings())
+        return lanes - sum(self.position(a, lanes) * self.stride(a) for a in seeds if len(seeds) < len(self.sizes))
 
     def by_lane(self, leaves: Leaves, lanes: np.ndarray) -> Leaves:
         """Each leaf's value in each of `lanes`."""
@@ -116,9 +142,33 @@ class Grid:
                 f"Axes named {name!r} move together, but have {self.sizes[name]} and {size} values: "
                 "give them one length, or different names to form a grid."
             )
-        if name not in self.axes or default in ("optimizer", "schedule"):  # Labels say more than what moves with them.
-            self.axes[name], self.roles[name] = values, default.split(".")[0]
+        members = self._members.setdefault(name, [])
+        members.insert(0 if is_labels(values) else len(members), (default, values))  # Labels say the most.
         return name
+
+
+def is_labels(values: object) -> TypeGuard[list[str]]:
+    return isinstance(values, list) and all(isinstance(label, str) for label in values)
+
+
+def is_scalars(values: object) -> TypeGuard[np.ndarray]:
+    """Whether an axis has one real number for each position."""
+    return is_array(values) and not is_key(values) and values.ndim == 1 and values.dtype.kind in "fiub"
+
+
+def is_plain(values: object) -> bool:
+    return is_labels(values) or is_scalars(values)
+
+
+def seed_axes(settings: Settings, roles: Mapping[str, str]) -> list[str]:
+    """The axes that have "seed" in their name and vary only data, or that hold PRNG keys and no setting."""
+
+    def is_seeds(axis: str, members: dict[str, np.ndarray]) -> bool:
+        if "seed" in axis.lower():
+            return all(roles.get(name, "concat") in (*DATA_ROLES, "concat") for name in members)
+        return any(map(is_key, jax.tree.leaves(members))) and not any(map(is_plain, members.values()))
+
+    return [axis for axis, members in settings.items() if is_seeds(axis, members)]
 
 
 def _columns(name: str, values: object) -> ArrayTree:

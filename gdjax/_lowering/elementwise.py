@@ -17,13 +17,13 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gdjax._lowering.rewrites import functions, indexing, linalg
+from gdjax._lowering.rewrites import functions, indexing, linalg, products
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves, split, widened
 
 T = TypeVar("T")
 
-_LARGEST_TRANSPOSE = 2**20
+_LONGEST_CHAIN = 48
 # These name the axes that they work on, so one more at the end changes nothing.
 _ON_LEADING_AXES = """argmax argmin concatenate cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod rev split
     squeeze stack unstack""".split()  # noqa: SIM905
@@ -45,8 +45,8 @@ class LanesLast:
 
     def __init__(self, shared: Leaves, width: int) -> None:
         self.width = width
-        # A gradient multiplies by the data's transpose, which XLA would otherwise form anew at every step.
-        self.transposes = {id(a): a.T for a in shared if a.ndim == 2 and a.size <= _LARGEST_TRANSPOSE}
+        self.transposes = products.transposes(shared)
+        self._chains: dict[int, tuple[int, Array]] = {}  # By id. Each entry keeps its array, and so the id, alive.
 
     def __call__(self, fun: Callable[..., T]) -> Callable[..., T]:
         def mapped(*args: object) -> T:
@@ -168,7 +168,8 @@ class LanesLast:
         name, params = eqn.primitive.name, eqn.params
         shape = (*jaxprs.aval(eqn.outvars[0]).shape, self.width) if len(eqn.outvars) == 1 else ()
         if name in jaxprs.POINTWISE:
-            return jaxprs.bind(eqn, [_broadcast(self._spread(_pinned(value, shape)), shape) for value in operands])[0]
+            result = jaxprs.bind(eqn, [_broadcast(self._spread(_pinned(value, shape)), shape) for value in operands])[0]
+            return self._bounded(result, operands)
         if name == "dot_general" and jaxprs.aval(eqn.outvars[0]).dtype != bool:
             return self._dot(eqn, *operands)
         if name == "reduce_sum":
@@ -205,6 +206,16 @@ class LanesLast:
         return jaxprs.bind(
             eqn.replace(params=params), [self._spread(operand), _array(indices), *map(self._spread, updates)]
         )[0]
+
+    def _bounded(self, result: Array, operands: list[Value]) -> Array:
+        """XLA computes a chain of cheap operations anew for each of its users, so a long one is stored."""
+        length = (4 if jnp.iscomplexobj(result) else 1) + sum(
+            self._chains.get(id(_array(v)), (0,))[0] for v in operands
+        )
+        if length > _LONGEST_CHAIN:
+            return lax.optimization_barrier(result)
+        self._chains[id(result)] = length, result
+        return result
 
     def _dot(self, eqn: JaxprEqn, left: Value, right: Value) -> Array | None:
         (summed, batch), dtype = eqn.params["dimension_numbers"], jaxprs.aval(eqn.outvars[0]).dtype

@@ -60,7 +60,7 @@ def _largest_products(program: ClosedJaxpr, differs: list[bool]) -> list[int]:
     sizes = [0, 0, 0]
 
     def differs_by_lane(eqn: JaxprEqn, inputs: list[bool]) -> bool:
-        if eqn.primitive.name == "dot_general":
+        if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
             sizes[sum(inputs)] = max(sizes[sum(inputs)], jaxprs.multiplications(eqn))
         return any(inputs)
 

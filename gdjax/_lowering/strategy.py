@@ -13,7 +13,7 @@ _SMALL_PROGRAM = 1000  # One function of more equations than this takes XLA too 
 _VECTOR_WIDTH = 128  # This is enough vectors to hide latency, and few enough to stay in the first-level cache.
 _CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
 _OPERATION_BYTES = 2**17  # An operation on this much takes well over the time that launching it does.
-_LARGE_PRODUCT = 2**22  # Larger products, and convolutions, only get slower when they are batched.
+_LARGE_PRODUCT = 2**22  # Larger products and convolutions only get slower when they are batched.
 _NARROW_LAYER = 64  # Layers up to this wide are quicker with the rows of the batch last.
 _GPU_WORK = 2**31  # This many operations keep a GPU busy, and more lanes than that only make a step slower.
 _BRIEF_WORK = 2**21  # Unoptimised code does this many operations in a few milliseconds.
@@ -25,7 +25,6 @@ _CPU_RULES = (
     convolutions.convolve,
     functions.log1p,
     indexing.by_comparison,
-    products.vector_first,
     products.as_matrices,
 )
 
@@ -107,10 +106,12 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
     if has_own_matrices or has_minibatches or profile.has_convolution or width < 32:
         # Take enough lanes for each operation to repay its launch.
         width = _even(share, _power_of_two(min(_OPERATION_BYTES * profile.equations // profile.footprint, 256)))
-        # Dropout's masks would have to be transposed.
-        is_narrow = 0 < profile.widest_layer <= _NARROW_LAYER and profile.largest_draw <= 256
-        if profile.has_convolution or max(profile.lane_product, profile.data_product) > _LARGE_PRODUCT:
-            width, is_narrow = 1, is_narrow and not profile.has_convolution
+        # Dropout's masks and a convolution's patches would have to be transposed.
+        is_narrow = (
+            0 < profile.widest_layer <= _NARROW_LAYER and profile.largest_draw <= 256 and not profile.has_convolution
+        )
+        if max(profile.lane_product, profile.data_product) > _LARGE_PRODUCT:
+            width = 1
         elif not (has_own_matrices or has_minibatches):  # Such runs end at very different steps.
             width = min(width, _even(share, 8))
         return Strategy(width, rows_last=is_narrow, rewrites=_CPU_RULES, library=True)

@@ -17,6 +17,7 @@ from gdjax._descent.report import Report
 from gdjax._descent.run import Reviews, Run
 from gdjax._lowering import masking, scalars, window
 from gdjax._lowering.elementwise import LanesLast
+from gdjax._lowering.rewrites import products
 from gdjax._lowering.rewrites.losses import rewritten
 from gdjax._lowering.strategy import Strategy
 from gdjax._tracing.trees import Leaves, Structure, Swept, partition, zeros_like
@@ -41,6 +42,9 @@ class Tile:
         self.definition, self.shared, self.plan = definition, shared, plan
         self.problem = definition.fill(per_lane, shared)  # Only its static parts may be read.
         self.lanes_last = LanesLast(shared, plan.width) if plan.elementwise else None
+        self.rules = plan.rewrites
+        if plan.rewrites and plan.library and not plan.elementwise:
+            self.rules += (partial(products.vector_first, products.transposes(shared)),)
         # This is where the lanes are within a stage.
         self.axis = -1 if plan.elementwise else None if plan.width == 1 and not plan.window else 0
         self.per_lane = self._inward(per_lane)
@@ -195,7 +199,7 @@ class Tile:
 
         def lane(per_lane: Leaves, *args: object) -> T:
             problem = self.definition.fill(per_lane, self.shared)
-            problem = replace(problem, objective=rewritten(problem.objective, self.plan.rewrites, self.plan.rows_last))
+            problem = replace(problem, objective=rewritten(problem.objective, self.rules, self.plan.rows_last))
             return fun(problem, *args)
 
         mapped = self.lanes_last(lane) if self.lanes_last else lane if self.axis is None else jax.vmap(lane)

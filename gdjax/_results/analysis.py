@@ -2,23 +2,20 @@
 
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeGuard, TypeVar, cast
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from gdjax._descent.history import find_metric, named_metrics
-from gdjax._descent.status import Status
+from gdjax._descent.history import find_metric
 from gdjax._inputs import checks
+from gdjax._results import settings
+from gdjax._results.ragged import Ragged
 from gdjax._results.result import Outcome
-from gdjax._tracing.trees import is_array, is_key, map_arrays
+from gdjax._tracing.trees import is_array, is_key
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
-
     from gdjax._results.runs import Sweep
-
-T = TypeVar("T")
 
 
 def extra(module: str, name: str) -> ModuleType:
@@ -28,20 +25,6 @@ def extra(module: str, name: str) -> ModuleType:
     except ImportError as error:
         package = module.split(".")[0]
         raise ImportError(f"This needs {package}, gdjax's [{name}] extra: pip install {package}") from error
-
-
-def is_labels(values: object) -> TypeGuard[list[str]]:
-    return isinstance(values, list) and all(isinstance(label, str) for label in values)
-
-
-def is_numeric(values: object) -> TypeGuard[np.ndarray]:
-    """Whether an axis has one real number for each position."""
-    return is_array(values) and not is_key(values) and values.ndim == 1 and values.dtype.kind in "fiu"
-
-
-def along(values: T, at: int | np.integer | slice) -> T:
-    """An axis's values at a position or a slice."""
-    return cast(T, values[at]) if is_labels(values) else map_arrays(lambda leaf: leaf[at], values)
 
 
 def measure(runs: Outcome, by: str | None = None, argument: str = "by") -> tuple[str, np.ndarray, int]:
@@ -63,13 +46,16 @@ def scores(runs: Outcome, by: str | None = None) -> np.ndarray:
 
 
 def far_worse(runs: "Sweep") -> np.ndarray:
-    """The runs that converged at a far worse loss than another run on the same data reached, as dead networks do."""
-    losses, start = (
-        scores(runs, "loss"),
-        np.asarray(runs.evidence["start_loss"]).astype(float) * (-1 if runs.maximized else 1),
-    )
-    alike = tuple(i for i, name in enumerate(runs.axes) if (name, "args") not in runs.roles)
-    best = np.fmin.reduce(losses, alike, keepdims=True)
+    """The runs that converged at a far worse loss than another run on the same problem reached, as dead networks do."""
+
+    def is_problem(axis: str) -> bool:
+        return (axis, "args") in runs.roles or ((axis, "concat") in runs.roles and axis != "optimizer")
+
+    losses, sign = scores(runs, "loss"), -1 if runs.maximized else 1
+    problem = settings.groups(runs, filter(is_problem, runs.settings))
+    lowest = np.full(problem.max() + 1, np.inf)
+    np.minimum.at(lowest, problem, losses.ravel())
+    best, start = lowest[problem].reshape(runs.shape), sign * np.asarray(runs.evidence["start_loss"]).astype(float)
     with np.errstate(invalid="ignore"):
         gap, gain = losses - best, np.maximum(start - best, 1e-3 * np.abs(best))
         return runs.converged & ((gap > gain / 10) | ((gap > gain / 200) & (gap > 10 * best) & (best >= 0)))
@@ -79,34 +65,17 @@ def succeeded(runs: "Sweep") -> np.ndarray:
     return runs.converged & ~far_worse(runs)
 
 
-def rate_axes(runs: "Sweep") -> list[str]:
-    """The axes that hold learning rates, whatever they are called."""
-    return [name for name, role in runs.roles if role == "learning_rate" and name in runs.axes]
+def costs(runs: "Sweep", by: str | None) -> np.ndarray:
+    """`scores`, which may also be the steps that a run took to succeed."""
+    return np.where(succeeded(runs), runs.steps, np.inf) if by == "steps" else scores(runs, by)
 
 
-def repeat_axes(runs: "Sweep") -> list[str]:
-    """The axes that repeat one experiment: starts, PRNG keys, and any that is called a seed."""
-    return [
-        name
-        for name, values in runs.axes.items()
-        if name not in rate_axes(runs)
-        and ((name, "start") in runs.roles or "seed" in name.lower() or any(map(is_key, jax.tree.leaves(values))))
-    ]
-
-
-def across(runs: "Sweep", values: np.ndarray, kept: list[str], pooled: list[str]) -> np.ndarray:
-    """Reshape values on the grid to (each `kept` axis, all other axes as one, the `pooled` axes as one)."""
-    names = list(runs.axes)
-    order = [names.index(name) for name in [*kept, *(n for n in names if n not in kept + pooled), *pooled]]
-    sizes = dict(zip(names, runs.shape, strict=True))
-    return np.transpose(values, order).reshape(*(sizes[n] for n in kept), -1, int(np.prod([sizes[n] for n in pooled])))
-
-
-def other_settings(runs: "Sweep", left_out: list[str], index: int) -> dict[str, object]:
-    """The setting at a flat `index` of the axes that `across` puts in the middle."""
-    sizes = {name: size for name, size in zip(runs.axes, runs.shape, strict=True) if name not in left_out}
-    places = np.unravel_index(index, tuple(sizes.values()))
-    return {name: along(runs.axes[name], at) for name, at in zip(sizes, places, strict=True)}
+def ties(runs: "Sweep", found: settings.Medians) -> np.ndarray:
+    """The settings that converged to the best loss, but for rounding. A monitored metric has no such ties."""
+    typical = found.typical[np.nanargmin(found.median)]
+    gained = abs(float(np.ravel(runs.evidence["start_loss"])[typical]) - float(np.ravel(runs.loss)[typical]))
+    is_close = found.median <= np.nanmin(found.median) + 1e-4 * gained
+    return is_close & np.ravel(runs.converged)[found.typical] & (runs.monitor is None)
 
 
 def as_rows(params: object, count: int) -> np.ndarray:
@@ -119,6 +88,8 @@ def as_rows(params: object, count: int) -> np.ndarray:
 
 def clusters(runs: "Sweep", tol: float) -> list[np.ndarray]:
     """The converged lanes in groups, best first. Each group is the best lane left, and all within `tol` of it."""
+    if isinstance(runs.params, Ragged):
+        raise ValueError("minima needs parameters of one shape: select a part of the sweep first.")
     tol = float(checks.real("tol", tol))
     lanes = np.flatnonzero(runs.converged)
     lanes = lanes[np.argsort(scores(runs, "loss").ravel()[lanes], kind="stable")]
@@ -141,37 +112,3 @@ def clusters(runs: "Sweep", tol: float) -> list[np.ndarray]:
             is_free[near] = False
             groups.append(lanes[near])
     return groups
-
-
-def table(runs: "Sweep") -> "DataFrame":
-    pandas = extra("pandas", "pandas")
-    names = [status.name for status in Status]
-    results = {name: np.ravel(getattr(runs, name)) for name in ("loss", "grad_norm", "steps", "converged")}
-    results["loss"] = results["loss"].astype(float) if results["loss"].itemsize < 4 else results["loss"]
-    results["status"] = np.array(names, object)[runs.status.ravel()]
-    for name, metric in named_metrics(runs.metrics).items():
-        results |= _columns(name, metric, len(runs.shape))
-    for name in ("params", "aux"):
-        results |= _columns(name, getattr(runs, name), len(runs.shape))
-    columns = {}
-    for (name, values), at in zip(runs.axes.items(), np.indices(runs.shape).reshape(len(runs.shape), -1), strict=True):
-        name = f"{name}_axis" if name in results else name
-        if is_labels(values):
-            columns[name] = np.array(values, object)[at]
-        else:  # An axis of vectors or models goes by position.
-            columns |= {name: at} | {key: column[at] for key, column in _columns(name, values, 1).items()}
-    return pandas.DataFrame(columns | results)
-
-
-def _columns(name: str, tree: object, depth: int, most: int = 8) -> dict[str, np.ndarray]:
-    """A column for each number in `tree`, whose first `depth` axes count the rows; none if they are too many."""
-    leaves = [(path, leaf) for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf) and not is_key(leaf)]
-    if sum(np.prod(leaf.shape[depth:]) for _, leaf in leaves) > most:
-        leaves = [(path, leaf) for path, leaf in leaves if name == "aux" and leaf.ndim == depth]
-    return {
-        ".".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path), *map(str, at)]): np.ravel(
-            leaf[..., *at]
-        )
-        for path, leaf in leaves
-        for at in np.ndindex(leaf.shape[depth:])
-    }

@@ -3,8 +3,11 @@
 import os
 from typing import cast
 
+import numpy as np
+
 from gdjax._descent.history import History, Log
 from gdjax._results import format_1, storage
+from gdjax._results.ragged import Ragged
 
 # The file's key for each field of a result.
 _KEYS = {
@@ -26,6 +29,9 @@ _KEYS = {
     "index": "index",
     "axes": "axes",
     "roles": "roles",
+    "settings": "settings",
+    "places": "places",
+    "shown": "shown",
     "lanes": "run_numbers",
 }
 _COLUMNS = ("step", "loss", "grad_norm", "params", "metrics")
@@ -33,11 +39,13 @@ _COLUMNS = ("step", "loss", "grad_norm", "params", "metrics")
 
 def save(path: str | os.PathLike[str], fields: dict[str, object]) -> None:
     content = {_KEYS[name]: value for name, value in fields.items()}
-    if isinstance(curves := content["history"], Log):
-        content["history"] = {"rows": _table(curves.rows), "run_numbers": curves.lanes, "ends": _table(curves.ends)}
+    if isinstance(curves := content["history"], list):
+        logs = [{"rows": _table(log.rows), "run_numbers": log.lanes, "ends": _table(log.ends)} for log in curves]
+        content["history"] = {"logs": logs}
     elif isinstance(curves, History):
         content["history"] = {"rows": _table(curves)}
-    storage.write(path, content)
+    uneven = {key: vars(value) for key, value in content.items() if isinstance(value, Ragged)}
+    storage.write(path, content | uneven | {"ragged": list(uneven)})
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, object]:
@@ -46,9 +54,12 @@ def load(path: str | os.PathLike[str]) -> dict[str, object]:
     if version == 1:
         content = format_1.migrate(content)
     if isinstance(history := content["history"], dict):
-        rows = _history(history["rows"])
-        content["history"] = Log(history["run_numbers"], rows, _history(history["ends"])) if "ends" in history else rows
-    content = dict.fromkeys(("state", "metrics", "monitor")) | content
+        logs = [
+            Log(log["run_numbers"], _history(log["rows"]), _history(log["ends"])) for log in history.get("logs", [])
+        ]
+        content["history"] = logs or _history(history["rows"])
+    for key in cast(list[str], content["ragged"]):
+        content[key] = Ragged(**cast(dict[str, np.ndarray], content[key]))  # type: ignore[arg-type]
     return {name: content[key] for name, key in _KEYS.items() if key in content}
 
 

@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from gdjax._descent.status import Cause
+from gdjax._results.pieces import Checkpoint, Piece
 
 _Fields = dict[str, list[np.ndarray]]
 _Settings = dict[str, np.ndarray]
@@ -19,32 +20,47 @@ _COLUMNS = ("step", "loss", "grad_norm", "params", "metrics")
 def migrate(fields: dict[str, object]) -> dict[str, object]:
     """The content in format 2."""
     renamed = {"curves": "history", "lanes": "run_numbers"}
-    content = {renamed.get(name, name): value for name, value in fields.items()}
+    content: dict[str, object] = dict.fromkeys(("state", "metrics", "monitor")) | {"ragged": []}
+    content |= {renamed.get(name, name): value for name, value in fields.items()}
+    if axes := cast(dict[str, object], content.get("axes")):
+        content |= {"settings": {name: {name: values} for name, values in axes.items()}, "places": None}
+    else:
+        content["shown"] = tuple(
+            zip(cast(list[str], content["setting"]), cast(list[int], content["index"]), strict=True)
+        )
     if isinstance(curves := content["history"], tuple):
         content["history"] = _history(curves)
     if isinstance(saved := content["checkpoint"], dict):
         change_rules = sum(name in _CHANGE_RULES for name in cast(tuple[str, ...], content["rules"]))
-        states = [_state(state, change_rules) for state in saved["states"]]
-        call = _call(saved["settings"])
-        if any(_is_self_tuning(state["optimizer"]) for state in states):
-            call.pop("optimizer constants", None)  # They were that rule's own, and some are gone.
-        content["checkpoint"] = {"call": call, "states": states}
+        pieces = []
+        for old, settings, runs in zip(saved["states"], saved["settings"], _runs_by_optimizer(content), strict=True):
+            state, call = _state(old, change_rules), _call(settings)
+            if _is_self_tuning(state["optimizer"]):
+                call.pop("optimizer constants", None)  # They were that rule's own, and some are gone.
+            pieces.append(Piece(call=call, runs=runs, values={}, state=state))
+        content["checkpoint"] = Checkpoint(pieces=pieces, is_part=False)
     return content
 
 
-def under_the_new_default(checkpoint: Mapping[str, object]) -> Mapping[str, object]:
+def under_the_new_default(piece: Piece) -> Piece:
     """Let a call without `stop` resume what it saved under its old default. Runs that it ended get a review."""
-    call, states = cast(_Settings, checkpoint["call"]), cast(list[_Fields], checkpoint["states"])
-    is_old_default = call.get("stop rules") == "grad_norm 2" and np.array_equal(call["stop numbers"], [1e-5])
-    if "libraries" in call or not is_old_default:
-        return checkpoint
+    call, (cause,) = piece["call"], piece["state"]["cause"]
+    if piece["values"] or not (
+        call.get("stop rules") == "grad_norm 2" and np.array_equal(call["stop numbers"], [1e-5])
+    ):
+        return piece
+    cause = np.where(np.isin(cause, (Cause.RULE_CONVERGED, Cause.REPEAT)), np.int32(Cause.PENDING), cause)
+    state = {name: arrays for name, arrays in piece["state"].items() if name != "stop"} | {"cause": [cause]}
+    return piece | {"call": {key: value for key, value in call.items() if not key.startswith("stop")}, "state": state}
 
-    def reopened(state: _Fields) -> _Fields:
-        (cause,) = state["cause"]
-        cause = np.where(np.isin(cause, (Cause.RULE_CONVERGED, Cause.REPEAT)), np.int32(Cause.PENDING), cause)
-        return {name: arrays for name, arrays in state.items() if name != "stop"} | {"cause": [cause]}
 
-    return {"call": {k: v for k, v in call.items() if not k.startswith("stop")}, "states": list(map(reopened, states))}
+def _runs_by_optimizer(content: Mapping[str, object]) -> list[np.ndarray]:
+    cause, roles = np.asarray(content["cause"]), dict(cast(list[tuple[str, str]], content.get("roles", ())))
+    runs = np.arange(cause.size).reshape(cause.shape)
+    for place, axis in enumerate(cast(list[str], content.get("axes", ()))):
+        if roles[axis] == "optimizer":
+            return list(map(np.ravel, np.moveaxis(runs, place, 0)))
+    return [runs.ravel()]
 
 
 def _history(curves: tuple[object, ...]) -> dict[str, object]:
@@ -53,7 +69,7 @@ def _history(curves: tuple[object, ...]) -> dict[str, object]:
 
     if len(curves) == len(_COLUMNS):
         return {"rows": table(curves)}
-    return {"run_numbers": curves[0], "rows": table(curves[1]), "ends": table(curves[2])}
+    return {"logs": [{"run_numbers": curves[0], "rows": table(curves[1]), "ends": table(curves[2])}]}
 
 
 def _state(old: _Fields, change_rules: int) -> _Fields:
@@ -95,10 +111,10 @@ def _stop_state(leaves: list[np.ndarray], change_rules: int) -> list[np.ndarray]
     return [leaf for index, leaf in enumerate(leaves) if index not in gone]
 
 
-def _call(settings: list[_Settings]) -> dict[str, object]:
-    """What format 1 knew of the call. It had a table of numbers for each optimizer, in which any may be missing."""
-    call: dict[str, object] = {}
-    for name, numbers in settings[0].items():
+def _call(settings: _Settings) -> dict[str, str | np.ndarray]:
+    """What format 1 knew of the call. Any of its entries may be missing."""
+    call: dict[str, str | np.ndarray] = {}
+    for name, numbers in settings.items():
         if name == "keep_best or maximize":
             call |= {"keep_best": str(numbers[0] > 0), "maximize": str(numbers[1] < 0)}
         elif name in ("record", "the size of the minibatches"):
@@ -110,8 +126,8 @@ def _call(settings: list[_Settings]) -> dict[str, object]:
         elif name == "project":
             call["project given"] = str(numbers[0] > 0)
         elif name == "optimizer or learning_rate" and numbers[0]:  # This marked plain descent at fixed rates.
-            call["learning_rate numbers"] = settings[0]["learning_rate or hyperparams"]
+            call["learning_rate numbers"] = settings["learning_rate or hyperparams"]
         elif " of jax " in name:
             key = "project constants" if name.startswith("project") else "optimizer constants"
-            call[key] = np.unique(np.concatenate([table[name] for table in settings]))
+            call[key] = np.unique(numbers)
     return call

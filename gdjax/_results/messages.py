@@ -94,7 +94,7 @@ def describe(result: "Result") -> str:
         "grad_norm": f"{float(result.grad_norm):.3g}",
         "params": brief(result.params),
         **({"metrics": brief(result.metrics)} if result.metrics is not None else {}),
-        **({"setting": settings(result.setting, result.index)} if result.setting else {}),
+        **({"setting": describe_setting(result.setting, result.shown)} if result.setting else {}),
     }
     table = [f"  {name:<10} {text}" for name, text in lines.items()]
     message = textwrap.fill(result.message, 100, initial_indent="  ", subsequent_indent="  ")
@@ -105,11 +105,9 @@ def steps(result: "Result") -> str:
     return "1 step" if result.steps == 1 else f"{int(result.steps):,} steps"
 
 
-def settings(setting: Mapping[str, object], index: Sequence[int] = ()) -> str:
-    """A value that is too large to show goes by its place on the axis."""
-    places = dict(zip(setting, index, strict=False))
-    texts = {name: brief(value, f"#{places[name]}" if name in places else None) for name, value in setting.items()}
-    return ", ".join(f"{name}={text}" for name, text in texts.items())
+def describe_setting(setting: Mapping[str, object], shown: Sequence[tuple[str, int]]) -> str:
+    """A value that is too large to show goes by its position on its axis."""
+    return ", ".join(f"{name}={brief(setting[name], f'#{at}')}" for name, at in shown)
 
 
 def brief(tree: object, too_large: str | None = None) -> str:

@@ -11,12 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 
-from gdjax._descent.history import History, Log
-from gdjax._descent.status import STATUS_OF, Status
-from gdjax._results import files, messages
+from gdjax._descent.history import History
+from gdjax._descent.status import STATUS_OF, WAS_CUT_SHORT, Status
+from gdjax._results import curves, files, messages
+from gdjax._results.curves import Curves
+from gdjax._results.pieces import Checkpoint
 from gdjax._tracing.trees import Leaves, Structure, is_array, is_traced, map_arrays, partition
 
 T = TypeVar("T")
+PER_RUN = "params", "state", "loss", "grad_norm", "aux", "metrics", "steps", "cause", "evidence"
+_ORDERED = "axes", "setting", "settings", "places"
+SHARED = "rules", "maximized", "monitor"
 _Static = tuple[Structure[dict[str, object]], tuple[tuple[str, tuple[str, ...]], ...]]
 
 
@@ -39,8 +44,8 @@ class Outcome:
     rules: tuple[str, ...]
     maximized: bool
     monitor: str | None
-    curves: History | Log | None
-    checkpoint: Mapping[str, object] | None  # What `resume` needs.
+    curves: Curves | None
+    checkpoint: Checkpoint | None  # What `resume` needs.
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
@@ -57,6 +62,8 @@ class Outcome:
         def __getattr__(self, name):
             if name in self.__dataclass_fields__ and (fetch := vars(self).get("_fetch")):
                 vars(self).update(fetch(name))
+                if vars(self).keys() >= self.__dataclass_fields__.keys():
+                    vars(self).pop("_fetch", None)
             return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, object]:
@@ -83,6 +90,11 @@ class Outcome:
         status = self._status_numbers
         return (status == Status.DIVERGED.value) | (status == Status.INVALID_START.value)
 
+    @property
+    def was_cut_short(self) -> np.ndarray:
+        """Whether the budget, pruning or the like ended the run, so that its loss depends on the step of that."""
+        return WAS_CUT_SHORT[self.cause]
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one `.npz` file, atomically. `gdjax.load` reads it, and the result can be resumed."""
         files.save(path, self.__getstate__())
@@ -90,7 +102,7 @@ class Outcome:
     def tree_flatten(self) -> tuple[Leaves, _Static]:
         # Axes keep their order, and leaves that are no arrays, such as a model's activation, ride along.
         fields = self.__getstate__()
-        order = tuple((name, tuple(getattr(self, name))) for name in ("axes", "setting") if name in fields)
+        order = tuple((name, tuple(getattr(self, name))) for name in _ORDERED if fields.get(name))
         (arrays,), structure = partition(fields, is_array, raw_keys=False)
         return arrays, (structure, order)
 
@@ -103,10 +115,11 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Outcome):
-    """One run. From a sweep, `setting` has its value on each axis and `index` its place."""
+    """One run. From a sweep, `setting` has all its swept values and `index` its place."""
 
     setting: dict[str, ArrayTree] = field(default_factory=dict)
     index: tuple[int, ...] = ()
+    shown: tuple[tuple[str, int], ...] = ()  # The settings to print, each with its position on its axis.
 
     @property
     def status(self) -> Status:
@@ -116,7 +129,7 @@ class Result(Outcome):
 
     @property
     def history(self) -> History | None:
-        return self.curves.history(np.array(0)) if isinstance(self.curves, Log) else self.curves
+        return curves.history(self.curves, np.array(0)) if isinstance(self.curves, list) else self.curves
 
     @property
     def message(self) -> str:

@@ -1,24 +1,28 @@
-"""The result of a sweep: a grid of runs, and ways to pick from it."""
+"""The result of a sweep: a table of runs, and ways to pick from it."""
 
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, SupportsFloat, cast, overload
 
 import numpy as np
 from chex import ArrayTree
 
-from gdjax._descent.history import History, Log
-from gdjax._results import analysis, summary
-from gdjax._results.result import Outcome, Result, on_device
+from gdjax._descent.history import History
+from gdjax._inputs.axes import Settings, is_labels
+from gdjax._results import analysis, curves, joining, pieces, ragged, settings, summary, tables
+from gdjax._results.pieces import Checkpoint
+from gdjax._results.result import PER_RUN, SHARED, Outcome, Result, on_device
 from gdjax._tracing.trees import is_traced, map_arrays
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+    from xarray import Dataset
 
 Place = int | np.integer | str
+Criterion = str | Callable[[Result], SupportsFloat] | None
 
 
 @dataclass(frozen=True)
@@ -33,16 +37,27 @@ class Minimum:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep(Outcome):
-    """The fields of `Result` with the grid's shape in front. `axes` has each axis's values, by name."""
+    """A table of runs: the fields of `Result` with the grid's shape in front. `axes` has each axis's values, by name.
+
+    Where the settings form no grid, the shape is flat and the only axis is "run".
+    """
 
     axes: dict[str, np.ndarray]  # Or a list of labels, or a pytree of arrays.
-    roles: tuple[tuple[str, str], ...]  # Pairs of an axis and an argument that it stands for.
+    settings: Settings
+    places: dict[str, np.ndarray] | None  # If it is flat, each run's position on each axis of `settings`, or -1.
+    roles: tuple[tuple[str, str], ...]  # Pairs of a setting and an argument that it stands for.
     lanes: np.ndarray  # Each run's number in `curves`.
 
     @functools.cached_property
     def history(self) -> History | None:
         """Padded with NaN to the longest run."""
-        return self.curves.history(np.asarray(self.lanes)) if isinstance(self.curves, Log) else self.curves
+        return curves.history(self.curves, np.asarray(self.lanes)) if isinstance(self.curves, list) else self.curves
+
+    @property
+    def setting(self) -> dict[str, ArrayTree]:
+        """The swept values that all the runs share, as after `select` or `best(across=...)`."""
+        shared = {axis: int(at[0]) for axis, at in settings.places(self).items() if at[0] >= 0 and not np.ptp(at)}
+        return settings.setting_at(self, shared)
 
     @property
     def status(self) -> np.ndarray:
@@ -51,7 +66,7 @@ class Sweep(Outcome):
 
     @property
     def message(self) -> np.ndarray:
-        return np.array([self[index].message for index in np.ndindex(self.shape)], object).reshape(self.shape)
+        return np.array([self._run(number).message for number in range(self.cause.size)], object).reshape(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -68,44 +83,83 @@ class Sweep(Outcome):
     def __getitem__(self, index: object) -> "Result | Sweep":
         """One run as a `Result`, or a part of the grid as a `Sweep`. An optimizer may go by its label."""
         full = self._full_index(index)
-        picked = {name: analysis.along(values, at) for (name, values), at in zip(self.axes.items(), full, strict=True)}
-        fields = {name: getattr(self, name) for name in ("rules", "maximized", "monitor", "curves")} | {
-            "checkpoint": None
-        }
-        on_grid = ["params", "state", "loss", "grad_norm", "aux", "metrics", "steps", "cause", "evidence"]
-        for name in [*on_grid, "curves"] if isinstance(self.curves, History) else on_grid:
-            fields[name] = map_arrays(lambda leaf: leaf[full], getattr(self, name))
-        if axes := {name: picked[name] for name, at in zip(self.axes, full, strict=True) if isinstance(at, slice)}:
-            return Sweep.of(fields | {"axes": axes, "roles": self.roles, "lanes": self.lanes[full]})
-        if isinstance(self.curves, Log):
-            fields["curves"] = self.curves.history(np.asarray(self.lanes[full]))
-        fields["params"], fields["state"] = on_device((fields["params"], fields["state"]))
-        return Result.of(fields | {"setting": picked, "index": full})
+        runs = None if is_traced((self.cause, full)) else _flat_indices(full, self.shape)
+        return self._part(full, None if runs is None else pieces.take(self.checkpoint, runs, self.cause.size))
 
-    def best(self, by: str | Callable[[Result], SupportsFloat] | None = None) -> Result:
-        """The best of the runs that did not fail.
+    def _part(self, full: tuple[int | slice, ...], checkpoint: Checkpoint | None = None) -> "Result | Sweep":
+        fields = {name: ragged.pick(getattr(self, name), full) for name in PER_RUN}
+        fields |= {name: getattr(self, name) for name in SHARED} | {"checkpoint": checkpoint}
+        fields["curves"] = ragged.pick(self.curves, full) if isinstance(self.curves, History) else self.curves
+        place = dict(zip(self.axes, full, strict=True))
+        if slices := {axis: at for axis, at in place.items() if isinstance(at, slice)}:
+            axes = {axis: settings.along(self.axes[axis], at) for axis, at in slices.items()}
+            fields |= {"axes": axes, "roles": self.roles, "lanes": self.lanes[full]}
+            if self.places is not None:
+                return Sweep.of(
+                    fields | {"settings": self.settings, "places": {a: at[full] for a, at in self.places.items()}}
+                )
+            kept = {a: {n: settings.along(v, at) for n, v in self.settings[a].items()} for a, at in slices.items()}
+            kept = {a: kept.get(a, members) for a, members in self.settings.items() if a in kept or a not in place}
+            return Sweep.of(fields | {"settings": kept, "places": None})
+        if isinstance(self.curves, list):
+            fields["curves"] = curves.history(self.curves, np.asarray(self.lanes[full]))
+        at = dict.fromkeys(self.settings, 0) | cast(dict[str, int], place)
+        at = at if self.places is None else settings.place_of(self, cast(int, full[0]))
+        shown = tuple((name, at[axis]) for name, axis in settings.shown(self, at).items())
+        fields["params"], fields["state"] = on_device((fields["params"], fields["state"]))
+        return Result.of(fields | {"setting": settings.setting_at(self, at), "index": full, "shown": shown})
+
+    def _run(self, number: int | np.integer) -> Result:
+        """The run at a flat index, to be looked at. It leaves out what `resume` needs, which takes time to gather."""
+        return cast(Result, self._part(tuple(map(int, np.unravel_index(number, self.shape)))))
+
+    def select(self, **wanted: object) -> "Sweep":
+        """The runs with those settings, as in `select(width=8, optimizer=["sgd", "adam"])`.
+
+        One value takes its axis out of the shape, unless that is the last.
+        An axis of models, keys or vectors goes by position.
+        """
+        self._require_plain()
+        return Sweep.of(joining.select(self, wanted))
+
+    @overload
+    def best(self, by: Criterion = None, across: None = None) -> Result: ...
+
+    @overload
+    def best(self, by: Criterion = None, *, across: str | Sequence[str]) -> "Sweep": ...
+
+    def best(self, by: Criterion = None, across: str | Sequence[str] | None = None) -> "Result | Sweep":
+        """The best of the runs that did not fail; or with `across`, all runs of the setting with the best median.
 
         Args:
             by: `"loss"`; a metric's name, with a `-` in front if higher is better; `"steps"`, for the quickest to
                 converge at a loss that is not far worse than the best; or a function of a `Result`, for its lowest
                 value. By default it is the call's `monitor`, or else the loss.
+            across: The axis, or axes, whose runs are repeats, such as "seed". A failed run counts as the worst.
         """
         self._require_plain()
         if callable(by):
-            scores = np.full(self.shape, np.nan)
-            for index in zip(*np.nonzero(~self.failed), strict=True):
-                scores[index] = float(by(self[index]))
-        elif by == "steps":
-            scores = np.where(analysis.succeeded(self), self.steps, np.nan)
+            scores = np.full(self.cause.size, np.inf)
+            for number in np.flatnonzero(~self.failed):
+                scores[number] = float(by(self._run(number)))
         elif isinstance(by, str | None):
-            _, values, sign = analysis.measure(self, by)
-            scores = np.where(self.failed, np.nan, sign * values)
+            scores = analysis.costs(self, by).ravel()
         else:
             raise ValueError(f"by must be 'loss', 'steps', a metric's name or a function of a Result, not {by!r}.")
-        if (candidates := np.flatnonzero(~np.isnan(scores))).size == 0:
+        if not (scores < np.inf).any():
             reason = "no run converged near the best loss" if by == "steps" else "every run failed, or scored NaN"
             raise ValueError(f"There is no best run: {reason}. Print the sweep for advice.")
-        return self[np.unravel_index(candidates[scores.flat[candidates].argmin()], self.shape)]
+        if across is None:
+            return self[np.unravel_index(np.nanargmin(scores), self.shape)]
+        repeats = [settings.axis_of(self, name) for name in ([across] if isinstance(across, str) else across)]
+        found = settings.medians(self, np.where(np.isnan(scores), np.inf, scores), repeats)
+        if not (found.median < np.inf).any():
+            raise ValueError(
+                f"There is no best setting across {across}: at each, half of the runs failed, "
+                "or they were cut short at different steps."
+            )
+        chosen = np.flatnonzero(found.group == np.nanargmin(found.median))
+        return Sweep.of(joining.arrange(joining.Table.of(self), chosen, [a for a in self.settings if a not in repeats]))
 
     def minima(self, tol: float = 1e-3) -> list[Minimum]:
         """The distinct points that converged runs reached, best first. Points within `tol` count as one."""
@@ -121,7 +175,12 @@ class Sweep(Outcome):
     def to_pandas(self) -> "DataFrame":
         """A `DataFrame` with a row for each run."""
         self._require_plain()
-        return analysis.table(self)
+        return tables.to_pandas(self)
+
+    def to_xarray(self) -> "Dataset":
+        """A `Dataset` of the results and metrics, and of their curves under names like "loss_curve"."""
+        self._require_plain()
+        return tables.to_xarray(self)
 
     def __repr__(self) -> str:
         return summary.text(self) if self._is_plain else f"Sweep(shape={self.shape})"
@@ -150,17 +209,22 @@ class Sweep(Outcome):
             raise IndexError(f"The sweep has {len(self.shape)} axes, {list(self.axes)}, but got {len(given)} indices.")
 
         def position(at: object, values: object, size: int) -> int | slice:
-            if isinstance(at, str) and analysis.is_labels(values) and at in values:
+            if isinstance(at, str) and is_labels(values) and at in values:
                 return values.index(at)
             if isinstance(at, slice) and not range(size)[at]:
                 raise IndexError(f"{at} picks none of an axis's {size} values.")
             if isinstance(at, slice) or is_traced(at):
                 return cast(slice, at)
             if (number := np.asarray(at)).ndim or number.dtype.kind not in "iu":
-                raise IndexError(f"Index a sweep by integers, slices or labels, not {at!r}; for more, use to_pandas().")
+                raise IndexError(f"Index a sweep by integers, slices or labels, not {at!r}; for more, use select().")
             if not -size <= number < size:
                 raise IndexError(f"Index {at} is out of range for an axis of {size} values.")
             return int(number)
 
         full = [*before, *itertools.repeat(slice(None), missing), *after]
         return tuple(map(position, full, self.axes.values(), self.shape))
+
+
+def _flat_indices(full: tuple[int | slice, ...], shape: tuple[int, ...]) -> np.ndarray:
+    ranges = (np.atleast_1d(range(size)[at]) for at, size in zip(full, shape, strict=True))
+    return np.ravel_multi_index(np.ix_(*ranges), shape).ravel()

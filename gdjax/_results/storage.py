@@ -16,6 +16,7 @@ import numpy as np
 from chex import ArrayTree
 from jax import Array
 
+from gdjax._results.ragged import Ragged
 from gdjax._tracing.trees import is_array, is_key
 
 VERSION = 2
@@ -95,6 +96,8 @@ def parse(file: BinaryIO) -> tuple[int, dict[str, object]]:
 
 def shaped_like(like: object, saved: object, leading: int) -> ArrayTree:
     """`saved` in the structure of `like`. Its arrays have `leading` more axes in front."""
+    if isinstance(saved, Ragged):
+        raise ValueError("like cannot fit models of several shapes: select those of one, and save that part.")
     if isinstance(saved, Named):
         paths, treedef = jax.tree.flatten_with_path(like)
         wanted = {jax.tree_util.keystr(path): leaf for path, leaf in paths}

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gdjax._descent.status import Cause, Status
-from gdjax._results import analysis
-from gdjax._results.messages import brief, settings, steps
-from gdjax._results.result import Result
+from gdjax._inputs.axes import is_labels
+from gdjax._results import analysis, settings
+from gdjax._results.messages import brief, steps
+from gdjax._results.settings import Medians
 
 if TYPE_CHECKING:
     from gdjax._results.runs import Sweep
@@ -36,44 +37,85 @@ def html(runs: "Sweep") -> str:
 
 
 def _title(runs: "Sweep") -> str:
-    axes = " x ".join(f"{size:,} {name}" for name, size in zip(runs.axes, runs.shape, strict=True))
+    sizes = {axis: int(np.count_nonzero(np.bincount(at + 1)[1:])) for axis, at in settings.places(runs).items()}
+    pinned = settings.pinned(runs)
+    axes = (" x " if runs.places is None else ", ").join(
+        f"{size:,} {axis}" for axis, size in sizes.items() if axis not in pinned
+    )
+    axes += f", at {settings.describe(runs, 0, runs.axes)}" if pinned else ""
     return f"Sweep of {runs.cause.size:,} run{'s' * (runs.cause.size > 1)}: {axes}"
 
 
 def _rows(runs: "Sweep") -> list[tuple[str, str]]:
     counts = np.bincount(runs.status.ravel(), minlength=len(Status))
     order = sorted(Status, key=lambda status: -counts[status])
-    rows = [("status", ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status]))]
-    has_best = np.isfinite(analysis.scores(runs)).any()
-    if has_best:
-        rows.append(("best", _run(runs.best())))
+    status = ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status])
     if poor := np.count_nonzero(analysis.far_worse(runs)):
-        rows[0] = ("status", rows[0][1].replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)"))
-    if analysis.succeeded(runs).any():
-        rows.append(("quickest", _run(runs.best(by="steps"))))
-    notes = [] if runs.converged.any() else _why_none_converged(runs)
-    for axis in analysis.rate_axes(runs)[:3]:
-        rows += _diverged(runs, axis)
-        if has_best:
-            rows += _median(runs, axis)
-            notes += _grid_advice(runs, axis)
-    return rows + [("note", note) for note in notes]
+        status = status.replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)")
+    rows, notes, seeds, scores = (
+        [("status", status)],
+        _why_none_converged(runs),
+        settings.seeds(runs),
+        analysis.scores(runs),
+    )
+    found, quickest = (settings.medians(runs, costs, seeds) for costs in (scores, analysis.costs(runs, "steps")))
+    has_winner = bool((found.median < np.inf).any())
+    if np.isfinite(scores).any():
+        rows.append(("best", _median(runs, found, seeds) if seeds else _run(runs, int(scores.argmin()))))
+    if (quickest.median < np.inf).any():
+        at, steps = int(quickest.typical[np.nanargmin(quickest.median)]), np.nanmin(quickest.median)
+        median = f"median {steps:,g} steps across {' and '.join(seeds)}, at {settings.describe(runs, at, seeds)}"
+        rows.append(("quickest", median if seeds else _run(runs, at)))
+    for rate in settings.rates(runs)[:3]:
+        rows += _diverged(runs, rate)
+        notes += _grid_advice(runs, rate, found, quickest, seeds) if has_winner else []
+    if (repeats := settings.repeats(runs)) != seeds and len(repeats) < len(runs.settings) and has_winner:
+        rows.append(("median", _median(runs, settings.medians(runs, scores, repeats), repeats)))
+    return rows + [("note", note) for note in notes + (_runner_up(runs, found, seeds) if seeds else [])]
 
 
-def _run(result: Result) -> str:
+def _run(runs: "Sweep", number: int) -> str:
+    result = runs._run(number)
     name, value, _ = analysis.measure(result)
-    return f"{name} {value:.6g} after {steps(result)}, at {settings(result.setting, result.index)}"
+    return f"{name} {value:.6g} after {steps(result)}, at {settings.describe(runs, number)}"
 
 
-def _diverged(runs: "Sweep", axis: str) -> list[tuple[str, str]]:
+def _median(runs: "Sweep", found: Medians, across: list[str]) -> str:
+    """The best setting by the median, where a failed run counts as infinitely bad."""
+    names, (name, _, sign) = " and ".join(across), analysis.measure(runs)
+    if not (found.median < np.inf).any():
+        return f"none across {names}: at each setting half of the runs failed, or they ended at different steps"
+    best = np.nanargmin(found.median)
+    low, high = sorted(sign * bound[best] for bound in (found.low, found.high))
+    setting = settings.describe(runs, int(found.typical[best]), across)
+    median = f"median {name} {sign * found.median[best]:.6g} across {names} ({low:.3g} to {high:.3g})"
+    return f"{median}, at {setting}" if setting else median
+
+
+def _runner_up(runs: "Sweep", found: Medians, seeds: list[str]) -> list[str]:
+    best, second, *_ = *np.argsort(found.median), 0
+    if best == second or not found.median[second] <= found.high[best] or np.isinf(found.median[second]):
+        return []
+    setting, median = (
+        settings.describe(runs, int(found.typical[second]), seeds),
+        analysis.measure(runs)[2] * found.median[second],
+    )
+    return [f"The runner-up, {setting}, has a median of {median:.6g}, which is within the seeds' spread."]
+
+
+def _diverged(runs: "Sweep", rate: str) -> list[tuple[str, str]]:
     """The range of rates that diverged; for each optimizer, if there are a few."""
-    labelled = [name for name, values in runs.axes.items() if analysis.is_labels(values) and len(values) <= 4][:1]
-    shares = analysis.across(runs, runs.status == Status.DIVERGED, [*labelled, axis], []).mean(axis=(-2, -1))
-    rates, rows = np.asarray(runs.axes[axis]), []
-    for label, share in zip(runs.axes[labelled[0]] if labelled else [""], np.atleast_2d(shares), strict=True):
-        kinds = {"": rates[share == 1], ", in some runs": rates[(share > 0) & (share < 1)]}
+    places, rates, rows = settings.places(runs), np.asarray(settings.values_of(runs, rate)), []
+    at, has_diverged = places[settings.axis_of(runs, rate)], runs.status.ravel() == Status.DIVERGED
+    parts = {"": at >= 0}
+    for axis, members in runs.settings.items():
+        if is_labels(members[axis]) and len(members[axis]) <= 4 and "" in parts:
+            parts = {f"{label}: ": (at >= 0) & (places[axis] == place) for place, label in enumerate(members[axis])}
+    for label, is_in in parts.items():
+        tried, lost = (np.bincount(at[is_in & which], minlength=len(rates)) for which in (True, has_diverged))
+        kinds = {"": rates[(lost > 0) & (lost == tried)], ", in some runs": rates[(lost > 0) & (lost < tried)]}
         if ranges := [_range(some) + extent for extent, some in kinds.items() if len(some)]:
-            rows.append(("diverged", f"{label and f'{label}: '}{axis} {'; and '.join(ranges)}"))
+            rows.append(("diverged", f"{label}{rate} {'; and '.join(ranges)}"))
     return rows
 
 
@@ -82,52 +124,40 @@ def _range(rates: np.ndarray) -> str:
     return f"{low:.6g}" if low == high else f"from {low:.6g} to {high:.6g}"
 
 
-def _median(runs: "Sweep", axis: str) -> list[tuple[str, str]]:
-    """The best setting by the median across seeds, where a failed run counts as infinitely bad."""
-    if not (repeats := analysis.repeat_axes(runs)):
+def _grid_advice(runs: "Sweep", rate: str, found: Medians, quickest: Medians, seeds: list[str]) -> list[str]:
+    axis, winner, label = settings.axis_of(runs, rate), np.nanargmin(found.median), "best"
+    if list(settings.shown(runs, [axis])) != [rate] or not runs.steps.any():
+        return []  # Other settings move with the rate.
+    is_tied = analysis.ties(runs, found) & (quickest.median < np.inf)
+    if is_tied.any():  # Runs that converged to the best loss differ by rounding, so the quickest is the one to judge.
+        tied = np.where(is_tied, quickest.median, np.inf).argmin()
+        winner, label = tied, "best" if tied == winner else "quickest"
+    rates = settings.column(runs, rate)[found.typical]
+    lines = settings.groups(runs, [other for other in runs.settings if other not in (axis, *seeds)])[found.typical]
+    line = np.flatnonzero(lines == lines[winner])
+    larger, subject = line[rates[line] > rates[winner]], f"The {label} {rate}, {brief(rates[winner])},"
+    if not np.ptp(rates[line]) > 0:
         return []
-    medians = np.median(analysis.across(runs, analysis.scores(runs), [axis], repeats), axis=-1)
-    names = " and ".join(repeats)
-    if np.isinf(medians.min()):
-        return [("median", f"at every {axis}, at least half of the runs across {names} failed")]
-    rate, rest = np.unravel_index(medians.argmin(), medians.shape)
-    setting = {axis: runs.axes[axis][rate]} | analysis.other_settings(runs, [axis, *repeats], int(rest))
-    name, _, sign = analysis.measure(runs)
-    return [("median", f"{name} {sign * medians.min():.6g} across {names}, best at {settings(setting)}")]
-
-
-def _grid_advice(runs: "Sweep", axis: str) -> list[str]:
-    rates = np.asarray(runs.axes[axis])
-    order = np.argsort(rates)
-    if rates.min() == rates.max() or not runs.steps.any():
-        return []
-    # Runs that converged to the best loss differ by rounding, so among them the quickest is the one to judge.
-    costs = analysis.scores(runs)
-    winner = np.unravel_index(costs.argmin(), runs.shape)
-    label = "best"
-    gained = abs(float(runs.evidence["start_loss"][winner]) - float(runs.loss[winner]))
-    is_tied = runs.converged & (costs <= costs.min() + 1e-4 * gained)
-    if is_tied.any() and not runs.monitor:
-        quickest = np.unravel_index(np.where(is_tied, runs.steps, np.inf).argmin(), runs.shape)
-        winner, label = quickest, "best" if quickest == winner else "quickest"
-    dimension = list(runs.axes).index(axis)
-    line = np.moveaxis(runs.status, dimension, -1)[winner[:dimension] + winner[dimension + 1 :]][order]
-    place = int(np.flatnonzero(order == winner[dimension])[0])
-    subject = f"The {label} {axis}, {brief(rates[order[place]])},"
-    if place == len(rates) - 1:
+    if not larger.size:
         return [f"{subject} is at the upper edge of the grid: try larger rates."]
-    if line[place + 1] == Status.DIVERGED:
-        return [f"{subject} is next to divergence, at {brief(rates[order[place + 1]])}: refine the grid there."]
-    return [f"{subject} is at the lower edge of the grid: try smaller rates."] if place == 0 else []
+    above = larger[rates[larger].argmin()]
+    if runs.status.flat[found.typical[above]] == Status.DIVERGED and rates[above] > 1.05 * rates[winner]:
+        return [f"{subject} is next to divergence, at {brief(rates[above])}: refine the grid there."]
+    return (
+        [f"{subject} is at the lower edge of the grid: try smaller rates."]
+        if rates[winner] == rates[line].min()
+        else []
+    )
 
 
 def _why_none_converged(runs: "Sweep") -> list[str]:
-    status = runs.status
-    if (status == Status.INVALID_START).all():
-        return [f"Nothing converged. {runs[(0,) * len(runs.shape)].message}"]
+    if runs.converged.any():
+        return []
+    if (runs.status == Status.INVALID_START).all():
+        return [f"Nothing converged. {runs._run(0).message}"]
     if runs.failed.all():
         return ["Nothing converged, and every run failed: try smaller learning rates."]
-    best = runs.best(by=None if np.isfinite(analysis.scores(runs)).any() else "loss")
-    if not runs.rules or Cause(int(best.cause)) == Cause.RUNNING:
+    best = runs._run(np.lexsort((analysis.scores(runs, "loss").ravel(), analysis.scores(runs).ravel()))[0])
+    if not runs.rules or Cause(int(best.cause)) in (Cause.RUNNING, Cause.RULE_STOPPED):
         return []
     return [f"Nothing converged. Of the best run: {best.message}"]

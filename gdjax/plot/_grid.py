@@ -1,157 +1,187 @@
-"""How runs ended, across the grid."""
+"""How runs ended, across their settings."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gdjax._descent.status import Status
-from gdjax._results import analysis
-from gdjax._results.messages import settings
+from gdjax._descent.status import Cause, Status
+from gdjax._inputs.axes import is_scalars
+from gdjax._results import analysis, settings
 from gdjax._results.runs import Sweep
+from gdjax._results.settings import Medians
 from gdjax.plot import _common as common
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-_FAR_WORSE = -1  # It stands for the status of a run that converged, but is no success.
+_FAR_WORSE, _PRUNED = -1, -2  # These stand beside the statuses.
 _MARKS = {
-    _FAR_WORSE: "+",
-    Status.CONVERGED: "o",
-    Status.MAX_STEPS: ".",
-    Status.STALLED: "s",
-    Status.STOPPED: "v",
-    Status.RUNNING: ">",
+    Status.CONVERGED: ("converged", "o"),
+    Status.MAX_STEPS: ("max steps", "."),
+    Status.STALLED: ("stalled", "s"),
+    Status.STOPPED: ("stopped", "d"),
+    Status.RUNNING: ("running", ">"),
+    Status.DIVERGED: ("diverged", "x"),
+    Status.INVALID_START: ("invalid start", "x"),
+    _FAR_WORSE: ("far worse loss", "+"),
+    _PRUNED: ("pruned", "1"),
 }
 _FAILED = "0.85"
+_MOST_LINES, _MOST_NUMBERED_LINES = 20, 8
 
 
-def sweep(runs: Sweep, y: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """The final `"loss"`, a metric, or the `"steps"` to converge, against the rate; a heat map for two numeric axes.
+class _View(NamedTuple):
+    """One point for each setting of the axes that are no repeats."""
 
-    By default `y` is the call's `monitor`, or else the loss.
-    There is a line for each optimizer or other setting. Across seeds and starts it shows the median, with a band
-    from the best to the worst run. A run that failed counts as the worst.
+    runs: Sweep
+    found: Medians  # Of costs, where lower is better and a run with nothing to show is infinite.
+    sign: int
+    title: str
+    values: np.ndarray  # The values to fit the view to.
+
+    def column(self, name: str) -> np.ndarray:
+        return settings.column(self.runs, name)[self.found.typical]
+
+
+def sweep(
+    runs: Sweep, y: str | None = None, *, x: str | None = None, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The final loss or metric against the rate, with a line for each optimizer, width or other setting.
+
+    Across seeds and starts it shows the median, with a band from the best run to the worst, and stars the best median.
+    A random search is a scatter, and a grid of two long axes of numbers is a heat map.
+
+    Args:
+        runs: The sweep.
+        y: `"loss"`, a metric, or `"steps"` to converge. By default it is the call's `monitor`, or else the loss.
+        x: The setting along the bottom. By default it is the learning rate.
+        label: The legend's name for these runs, as when several sweeps share the Axes.
+        ax: The Axes to draw on. What is there stays in view and in the legend.
     """
-    y = y or runs.monitor or "loss"
-    label = "steps to converge" if y == "steps" else f"final {common.plain(analysis.measure(runs, y, 'y')[0])}"
-    repeats = analysis.repeat_axes(runs)
-    numeric = [name for name, values in runs.axes.items() if analysis.is_numeric(values)]
-    numeric = [name for name in numeric if name not in repeats] or numeric
-    numeric.sort(key=lambda name: (len(runs.axes[name]) == 1, name not in analysis.rate_axes(runs)))
-    if not numeric:
-        raise ValueError(f"plot.sweep needs an axis of numbers, such as learning rates; {list(runs.axes)} has none.")
-    # Lower is better, and a run with nothing to show is infinite.
-    costs = np.where(analysis.succeeded(runs), runs.steps, np.inf) if y == "steps" else analysis.scores(runs, y)
-    sizes = dict(zip(runs.axes, runs.shape, strict=True))
-    varied = [name for name in runs.axes if sizes[name] > 1 and (name not in repeats or name in numeric)]
-    is_map = len(varied) == 2 and set(varied) <= set(numeric)
-    shown = numeric[: 2 if is_map else 1]
-    ax = common.axes(ax)
-    entries = (_heat_map if is_map else _lines)(
-        ax, runs, costs, y, label, shown, [r for r in repeats if r not in shown]
+    y, repeats, shown = y or runs.monitor or "loss", settings.repeats(runs), settings.shown(runs)
+    name, _, sign = ("", None, 1) if y == "steps" else analysis.measure(runs, y, "y")
+    numeric = [name for name in shown if is_scalars(settings.values_of(runs, name))]
+    numeric.sort(
+        key=lambda n: (shown[n] in repeats, len(settings.values_of(runs, n)) == 1, n not in settings.rates(runs))
     )
-    if np.isfinite(costs).any():
-        best = runs.best(by=y)
-        height = best.setting[shown[1]] if is_map else _sign(runs, y) * costs[best.index]
-        entries["best run"] = ax.scatter(
-            np.asarray(best.setting[shown[0]]),
-            np.asarray(height),
-            190,
-            "gold",
-            marker="*",
-            edgecolor="black",
-            linewidth=0.7,
-            zorder=5,
-            clip_on=False,
-        )
-    ax.set(xlabel=common.plain(shown[0]), xscale=_axis_scale(runs, shown[0]))
+    if (x := x or next(iter(numeric), None)) not in numeric or x is None:
+        raise ValueError(f"plot.sweep needs a setting of numbers for x, such as the rate; {list(shown)} has {numeric}.")
+    repeats, costs = [axis for axis in repeats if axis != shown[x]], analysis.costs(runs, y)
+    others = [axis for axis, at in settings.places(runs).items() if axis not in (shown[x], *repeats) and np.ptp(at)]
+    title = f"final {common.plain(name)}" if name else "steps to converge"
+    view = _View(runs, settings.medians(runs, costs, repeats), sign, title, sign * _in_view(runs, costs, y))
+
+    ax = common.axes(ax)
+    second = others[0] if len(others) == 1 and others[0] in numeric and runs.places is None else None
+    if second and min(len(runs.axes[axis]) for axis in (second, shown[x])) > _MOST_NUMBERED_LINES:
+        _heat_map(ax, view, x, second)
+    else:
+        _points(ax, view, x, others, repeats, label)
+    ax.set(xlabel=common.plain(x), xscale=_axis_scale(runs, x))
     ax.autoscale_view(scaley=False)
-    common.legend(ax, entries, beside=not is_map)
-    if is_map and (legend := ax.get_legend()):
-        legend.set_loc("upper right")  # Finding the best place on a mesh is slow.
     return ax
 
 
 def _axis_scale(runs: Sweep, name: str) -> str:
-    return common.scale_for(runs.axes[name], 1 if name in analysis.rate_axes(runs) else 50)
+    return common.scale_for(settings.values_of(runs, name), 1 if name in settings.rates(runs) else 7)
 
 
-def _sign(runs: Sweep, y: str) -> int:
-    return 1 if y == "steps" else analysis.measure(runs, y)[2]
+def _in_view(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
+    """Not the costs of runs that were pruned, or whose loss ended far worse than it began."""
+    start = (-1 if runs.maximized else 1) * np.asarray(runs.evidence["start_loss"], float)
+    is_sane = (y == "steps") | ((analysis.scores(runs, "loss") <= start + np.abs(start)) & (runs.cause != Cause.PRUNED))
+    return costs[np.isfinite(costs) & (is_sane if (is_sane & np.isfinite(costs)).any() else True)]
 
 
-def _shown_range(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
-    """The values to fit the view to: not those of runs that ended far worse than they began."""
-    start = _sign(runs, y) * np.asarray(runs.evidence["start_loss"], float)
-    is_sane = np.isfinite(costs) & ((y != "loss") | (costs <= start + np.abs(start)))
-    return _sign(runs, y) * costs[is_sane if is_sane.any() else np.isfinite(costs)]
-
-
-def _lines(
-    ax: Axes, runs: Sweep, costs: np.ndarray, y: str, title: str, shown: list[str], repeats: list[str]
-) -> dict[str, Artist]:
-    order = np.argsort(runs.axes[shown[0]])
-    x, sign = np.asarray(runs.axes[shown[0]])[order], _sign(runs, y)
-    kinds = np.where(analysis.far_worse(runs), _FAR_WORSE, runs.status)
-    grouped, statuses = (analysis.across(runs, values, shown, repeats)[order] for values in (costs, kinds))
-    count = grouped.shape[1]
-    if count > 20:
-        raise ValueError(f"plot.sweep would draw {count} lines: index the sweep first, as in runs[:, 0].")
+def _points(ax: Axes, view: _View, x: str, others: list[str], repeats: list[str], label: str | None) -> None:
+    runs, found, sign = view.runs, view.found, view.sign
+    line_of, xs = settings.groups(runs, others)[found.typical], view.column(x)
+    if (count := line_of.max() + 1) > _MOST_LINES:
+        raise ValueError(
+            f"plot.sweep would draw {count} lines: select a part first, as in runs.select({others[0]}=...)."
+        )
+    kinds = np.select([analysis.far_worse(runs), runs.cause == Cause.PRUNED], [_FAR_WORSE, _PRUNED], runs.status)
+    kinds = kinds.ravel()[found.typical]
+    is_shown = np.isfinite(found.median) & (kinds != _PRUNED)
+    beside = [name for name in settings.shown(runs, [settings.axis_of(runs, x)]) if name != x]
+    is_search = len(beside) > 0 and not set(beside) & set(others) and is_scalars(settings.values_of(runs, beside[0]))
+    frame, earlier = common.Frame(ax), len(ax.lines)
+    firsts = [int(found.typical[line_of == line][0]) for line in range(count)]
+    # The first of the other axes goes by colour, and any further ones by dashes.
+    _, examples, hue = np.unique(settings.groups(runs, others[:1])[firsts], return_index=True, return_inverse=True)
+    title, names = common.short_labels(runs, firsts, others[:1])
+    palette = common.colours(runs, [firsts[at] for at in examples], others[:1], earlier)
+    styles, notes = common.dashes(runs, firsts, others[1:])
     entries: dict[str, Artist] = {}
-    marks: dict[str, Artist] = {}
-    for index in range(count):
-        colour, values = f"C{index % 10}", grouped[:, index]
-        middle = np.median(values, axis=1)
-        is_shown = np.isfinite(middle)
-        (drawn,) = ax.plot(x, np.where(is_shown, sign * middle, np.nan), color=colour)
-        if count > 1:
-            others = analysis.other_settings(runs, [*shown, *repeats], index)
-            labels = list(others.values())
-            entries[labels[0] if analysis.is_labels(labels) else settings(others)] = drawn
-        if values.shape[1] > 1:
-            worst = np.where(np.isfinite(values), values, -np.inf).max(axis=1)
-            ax.fill_between(x, sign * values.min(axis=1), sign * worst, is_shown, color=colour, alpha=0.2, linewidth=0)
-        typical = np.take_along_axis(statuses[:, index], np.argsort(values, axis=1), axis=1)[:, values.shape[1] // 2]
-        size = 22 if len(x) <= 64 else 4
-        for kind in np.unique(typical):
-            label = "far worse loss" if kind == _FAR_WORSE else Status(kind).name.lower().replace("_", " ")
-            at, mark = typical == kind, _MARKS.get(kind, "x")
-            ax.scatter(x[at & is_shown], sign * middle[at & is_shown], size, colour, marker=mark, zorder=3)
-            top = np.full(np.sum(at & ~is_shown), 0.975 - 0.03 * index)  # With no value to show, along the top.
-            ax.scatter(x[at & ~is_shown], top, size, colour, marker=mark, transform=ax.get_xaxis_transform())
-            marks[label] = ax.scatter([], [], 22, "0.3", marker=mark)
-    ax.update_datalim(np.c_[x, x], updatey=False)  # Rates with no value to show belong in the view too.
-    values = _shown_range(runs, costs, y)
-    ax.set(ylabel=title, yscale=common.scale_for(values, 20))
-    if values.size and np.ptp(values):
-        scale = ax.yaxis.get_transform()
-        low, high = scale.transform(np.array([values.min(), values.max()]))
-        ax.set_ylim(*scale.inverted().transform(np.array([low - 0.06 * (high - low), high + 0.14 * (high - low)])))
-    return entries | marks
+    stars = []
+    for line, colour in enumerate(palette[at] for at in hue):
+        at = np.flatnonzero((line_of == line) & ~np.isnan(xs))
+        at = at[np.argsort(xs[at], kind="stable")]
+        joined, middle = at[kinds[at] != _PRUNED], np.where(is_shown, sign * found.median, np.nan)
+        ax.plot(xs[joined], middle[joined], color=colour, linestyle="" if is_search else styles[line])
+        if text := ", ".join(filter(None, [label, names[line] if count > 1 else None])):
+            entries[text] = common.line(colour)
+        if found.sizes.max() > 1 and not is_search:
+            high = np.minimum(
+                found.high[joined], np.max(sign * view.values, initial=-np.inf) + np.abs(view.values).sum()
+            )
+            ax.fill_between(
+                xs[joined],
+                sign * found.low[joined],
+                sign * high,
+                is_shown[joined],
+                color=colour,
+                alpha=0.2,
+                linewidth=0,
+            )
+        shades = common.colour_bar(ax, beside[0], view.column(beside[0])) if is_search and count == 1 else None
+        for kind in np.unique(kinds[at]):
+            here, style = (
+                at[kinds[at] == kind],
+                {"marker": _MARKS[kind][1], "s": 24 if len(at) <= 64 or is_search else 4},
+            )
+            low, top = here[is_shown[here]], here[~is_shown[here]]
+            fill = colour if shades is None else shades.to_rgba(view.column(beside[0])[low])
+            ax.scatter(xs[low], middle[low], color=fill, zorder=3, **style | ({"marker": "o"} if is_search else {}))  # type: ignore[arg-type]
+            # A point with no value to show goes along the top.
+            height = np.full(len(top), 0.975 - 0.028 * ((earlier + line) % 5))
+            ax.scatter(xs[top], height, color=colour, transform=ax.get_xaxis_transform(), **style)  # type: ignore[arg-type]
+        if is_shown[at].any():
+            stars.append((at[np.where(is_shown[at], found.median[at], np.inf).argmin()], colour))
+    if found.sizes.max() > 1 and not is_search:
+        notes[common.band_label(found.sizes, repeats)] = common.band()
+    for kind in np.unique(kinds if len(set(kinds[is_shown])) > 1 and not is_search else kinds[~is_shown]):
+        notes[_MARKS[kind][0]] = common.marker(_MARKS[kind][1])
+    if stars:
+        best = [point for point, _ in stars]
+        common.star(ax, xs[best], sign * found.median[best], [colour for _, colour in stars])
+        notes["best median" if found.sizes.max() > 1 else "best run"] = common.marker("*", 11)
+    ax.update_datalim(np.c_[xs, xs][~np.isnan(xs)], updatey=False)  # Rates with no value to show belong in the view.
+    frame.fit(view.values, top=0.08 + 0.04 * min(earlier + count, 5) * (not is_shown.all()))
+    ax.set_ylabel(view.title)
+    common.legend(ax, entries, notes, title if count > 1 else None)
 
 
-def _heat_map(
-    ax: Axes, runs: Sweep, costs: np.ndarray, y: str, title: str, shown: list[str], repeats: list[str]
-) -> dict[str, Artist]:
-    orders = [np.argsort(runs.axes[name]) for name in shown]
-    cells = np.median(analysis.across(runs, costs, shown, repeats)[:, :, 0], axis=-1)[np.ix_(*orders)]
-    scales = [_axis_scale(runs, name) for name in shown]
-    edges = [_edges(np.sort(runs.axes[name]), scale) for name, scale in zip(shown, scales, strict=True)]
-    values, colors = _shown_range(runs, costs, y), common.library("colors")
-    norm = colors.LogNorm if common.scale_for(values, 20) == "log" else colors.Normalize
-    limits = (values.min(), values.max()) if values.size else (0, 1)
-    shades = (
-        common.library("pyplot").get_cmap("viridis_r" if _sign(runs, y) < 0 else "viridis").with_extremes(bad=_FAILED)
-    )
-    cells = np.ma.masked_invalid(_sign(runs, y) * cells.T)
-    mesh = ax.pcolormesh(*edges, cells, norm=norm(*limits), cmap=shades, rasterized=True)
-    ax.figure.colorbar(mesh, ax=ax, label=title)
-    ax.set(ylabel=common.plain(shown[1]), yscale=scales[1])
-    missing = "did not succeed" if y == "steps" else "failed"
-    return {missing: common.library("patches").Patch(color=_FAILED)} if np.ma.is_masked(cells) else {}
+def _heat_map(ax: Axes, view: _View, x: str, y: str) -> None:
+    (xs, column), (ys, row) = (np.unique(view.column(name), return_inverse=True) for name in (x, y))
+    cells = np.full((len(ys), len(xs)), np.nan)
+    cells[row, column] = view.sign * view.found.median
+    scales, colors = [_axis_scale(view.runs, name) for name in (x, y)], common.library("colors")
+    norm = colors.LogNorm if common.scale_for(view.values, 20) == "log" else colors.Normalize
+    limits = (view.values.min(), view.values.max()) if view.values.size else (0, 1)
+    shades = common.library("pyplot").get_cmap("viridis_r" if view.sign < 0 else "viridis").with_extremes(bad=_FAILED)
+    edges = _edges(xs, scales[0]), _edges(ys, scales[1])
+    mesh = ax.pcolormesh(*edges, np.ma.masked_invalid(cells), norm=norm(*limits), cmap=shades, rasterized=True)
+    ax.figure.colorbar(mesh, ax=ax, label=view.title)
+    ax.set(ylabel=common.plain(y), yscale=scales[1])
+    notes = {} if np.isfinite(cells).all() else {"no result": common.library("patches").Patch(color=_FAILED)}
+    if np.isfinite(cells).any():
+        best = np.nanargmin(view.found.median)
+        notes["best"] = common.star(ax, view.column(x)[[best]], view.column(y)[[best]], ["gold"])
+    ax.legend(notes.values(), notes, fontsize="small", loc="upper right", framealpha=0.9)
 
 
 def _edges(centres: np.ndarray, scale: str) -> np.ndarray:

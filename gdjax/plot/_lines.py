@@ -2,79 +2,100 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gdjax._descent.history import named_metrics
 from gdjax._descent.status import Status
-from gdjax._results import analysis
+from gdjax._results import settings
 from gdjax._results.result import Result
 from gdjax._results.runs import Sweep
 from gdjax.plot import _common as common
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
-    from matplotlib.typing import LineStyleType
+    from matplotlib.typing import ColorType, LineStyleType
 
 _MOST_CURVES = 300
-_STYLES: list[LineStyleType] = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))]
 
 
 def curves(source: Result | Sweep, y: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """`y` against step: `"loss"`, `"grad_norm"` or a metric; by default the call's `monitor`. Coloured by rate.
+    """The loss or a metric against step, coloured by rate. Across seeds it shows the median, in a band of their range.
 
-    Diverged runs are dotted, and leave through the edge. Of a large sweep, 300 runs are drawn.
+    Diverged runs are dotted, and leave through the edge. Of a large sweep, 300 settings are drawn.
+
+    Args:
+        source: A run or a sweep with a history.
+        y: `"loss"`, `"grad_norm"` or a metric. By default it is the call's `monitor`, or else the loss.
+        ax: The Axes to draw on. What is there stays in view and in the legend.
     """
-    runs = common.recorded_runs(source, _MOST_CURVES, "record=True")
     y = y or source.monitor or "loss"
-    flipped = y.startswith("-") or source.monitor == f"-{y}" or (source.maximized and y == "loss")
-    y = y.removeprefix("-")
-    series = [_series(run, y) for run in runs]
+    sign = -1 if y.startswith("-") or source.monitor == f"-{y}" or (source.maximized and y == "loss") else 1
+    y, seeds, group = y.removeprefix("-"), [], np.zeros(1, int)
+    if isinstance(source, Sweep):
+        seeds = settings.seeds(source)
+        group = settings.groups(source, [axis for axis in source.settings if axis not in seeds])
+    repeats = [
+        np.flatnonzero(group == at) for at in common.sample(source, group.max() + 1, _MOST_CURVES, "record=True")
+    ]
+    series, firsts = [_across(source, runs, y, sign) for runs in repeats], [int(runs[0]) for runs in repeats]
     ax = common.axes(ax)
-    colours, entries = common.colour_runs(ax, source, runs)
-    axes = source.axes if isinstance(source, Sweep) and analysis.rate_axes(source) else {}
-    styled = [(name, list(values)) for name, values in axes.items() if analysis.is_labels(values)]
-    for run, (steps, values), colour in zip(runs, series, colours, strict=True):
-        style = _STYLES[0]
-        for name, labels in styled[:1]:
-            style = _STYLES[labels.index(label := str(run.setting[name])) % len(_STYLES)]
-            entries[label] = common.line("0.3", style)
-        if run.status == Status.DIVERGED:
-            style, entries["diverged"] = ":", common.line("0.3", ":")
-        width = 1.6 if len(runs) <= 12 else 1.0 if len(runs) <= 60 else 0.6
-        ax.plot(steps, values, color=colour, linestyle=style, linewidth=width, marker="o" if len(steps) == 1 else "")
-    _frame(ax, [values for _, values in series], flipped)
-    ax.set(xlabel="step", ylabel=common.plain(y), xlim=(0, max(max(steps[-1] for steps, _ in series), 1)))
-    common.legend(ax, entries)
+    frame, last_step = common.Frame(ax), ax.get_xlim()[1] if ax.has_data() else 1
+    colours, entries, title = common.colour_runs(ax, source, firsts)
+    styles, notes = _styles(source, firsts, colours)
+    width = 1.6 if len(series) <= 12 else 1.0 if len(series) <= 60 else 0.6
+    for (steps, values), runs, colour, style in zip(series, repeats, colours, styles, strict=True):
+        if np.mean(np.ravel(source.status)[runs] == Status.DIVERGED) >= 0.5:
+            style, notes["diverged"] = ":", common.line("0.35", ":")
+        dot = "o" if len(steps) == 1 else ""
+        ax.plot(steps, np.median(values, axis=0), color=colour, linestyle=style, linewidth=width, marker=dot)
+        if len(runs) > 1:
+            ax.fill_between(steps, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.2, linewidth=0)
+            notes[common.band_label(np.bincount(group), seeds)] = common.band()
+    frame.fit(_in_view([row for _, values in series for row in values], sign))
+    ax.set(xlabel="step", ylabel=common.plain(y), xlim=(0, max(last_step, *(steps[-1] for steps, _ in series))))
+    common.legend(ax, entries, notes, title)
     return ax
 
 
-def _series(run: Result, y: str) -> tuple[np.ndarray, np.ndarray]:
-    history = common.history(run)
+def _across(source: Result | Sweep, runs: np.ndarray, y: str, sign: int) -> tuple[np.ndarray, np.ndarray]:
+    """The steps that all of `runs` have, and a row for each. One that failed goes on as the worst."""
+    found = [_series(source, run, y) for run in runs]
+    has_failed = np.ravel(source.failed)[runs]
+    counted = [steps for (steps, _), failed in zip(found, has_failed, strict=True) if not failed or has_failed.all()]
+    common_steps = functools.reduce(np.intersect1d, counted)
+    return common_steps, np.array([np.interp(common_steps, *series, right=sign * np.inf) for series in found])
+
+
+def _series(source: Result | Sweep, run: int, y: str) -> tuple[np.ndarray, np.ndarray]:
+    history = common.run_of(source, run)[1]
     choices = {"loss": history.loss, "grad_norm": history.grad_norm} | named_metrics(history.metrics)
-    choices = {name: values for name, values in choices.items() if getattr(values, "ndim", 0) == 1}
+    choices = {name: values for name, values in choices.items() if values.ndim == 1}
     if y not in choices:
         raise ValueError(f"y must be one of {list(choices)}, not {y!r}.")
     is_row = np.asarray(history.step) >= 0
     return np.asarray(history.step)[is_row], np.asarray(choices[y], float)[is_row]
 
 
-def _frame(ax: Axes, series: list[np.ndarray], flipped: bool) -> None:
-    """Fit the view to the runs that improved, so that one explosion does not flatten the rest."""
-    sign = -1 if flipped else 1
+def _styles(
+    source: Result | Sweep, runs: list[int], colours: list[ColorType]
+) -> tuple[list[LineStyleType], dict[str, Artist]]:
+    """Dashes for a second axis of a few values, if curves would otherwise look alike."""
+    if isinstance(source, Sweep) and len(set(colours)) < len(runs):
+        for axis, places in settings.places(source).items():
+            pairs = set(zip(colours, places[runs], strict=True))
+            is_short = len(set(places[runs])) <= len(common.DASHES)
+            if axis not in settings.repeats(source) and is_short and len(pairs) > len(set(colours)):
+                return common.dashes(source, runs, [axis])
+    return ["-"] * len(runs), {}
+
+
+def _in_view(series: list[np.ndarray], sign: int) -> np.ndarray:
+    """The values of the runs that improved, so that one explosion does not flatten the rest."""
     improved = [values for values in series if sign * values[-1] <= sign * values[0]]
-    shown = np.concatenate([values[:1] for values in series] + improved) if improved else np.concatenate(series)
-    shown = shown[np.isfinite(shown)]
-    if not shown.size or shown.min() == shown.max():
-        return
-    if shown.min() >= 0 and common.scale_for(shown[shown > 0], 20) == "log":
-        ax.set_yscale("log", nonpositive="clip")
-        start = np.nanmax([values[0] for values in series])
-        high = min(shown.max(), 100 * start) if improved and not flipped and start > 0 else shown.max()
-        low = shown[shown > 0].min()
-        margin = (np.log(high) - np.log(low)) * 0.06
-        ax.set_ylim(low / np.exp(margin / 2), high * np.exp(2 * margin))
-    else:
-        margin = np.ptp(shown) * 0.08
-        ax.set_ylim(shown.min() - margin, shown.max() + margin)
+    starts = np.array([values[0] for values in series])
+    shown = np.concatenate([starts, *improved] if improved else series)
+    return np.minimum(shown, 100 * np.nanmax(starts)) if improved and sign > 0 and np.nanmax(starts) > 0 else shown

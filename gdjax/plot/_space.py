@@ -11,7 +11,7 @@ import numpy as np
 
 from gdjax._descent.trace_objective import as_tuple, trace_objective
 from gdjax._inputs.layout import lay_out
-from gdjax._results import analysis
+from gdjax._results import analysis, settings
 from gdjax._results.result import Result
 from gdjax._results.runs import Sweep
 from gdjax._tracing.trees import as_real_vector
@@ -35,8 +35,8 @@ def path(
 ) -> Axes:
     """The way that runs took: over the contours of `fun` for two parameters, along its curve for one."""
     needs = "record=gdjax.Record(params=True)"
-    runs = common.recorded_runs(source, _MOST_PATHS, needs)
-    histories = list(map(common.history, runs))
+    numbers = common.sample(source, source.cause.size, _MOST_PATHS, needs)
+    runs, histories = zip(*(common.run_of(source, number) for number in numbers), strict=True)
     if histories[0].params is None:
         raise ValueError(f"plot.path needs the parameters along the way: run with {needs}.")
     trails = [analysis.as_rows(h.params, len(h.step))[np.asarray(h.step) >= 0] for h in histories]
@@ -51,7 +51,8 @@ def path(
     ticks = np.linspace(seen.min(axis=0) - margin, seen.max(axis=0) + margin, _SAMPLES).T
     heights = _sample(fun, runs[0].params, args, has_aux, ticks)
 
-    ax = common.axes(ax)
+    ax, notes = common.axes(ax), {}
+    colours, entries, title = common.colour_runs(ax, source, numbers)
     if size == 1:
         ax.plot(ticks[0], heights, color="0.6", linewidth=2)
         ax.set(xlabel="parameter", ylabel="loss", xlim=ticks[0, [0, -1]], ylim=ax.get_ylim())
@@ -59,13 +60,12 @@ def path(
         levels = np.unique(np.nanquantile(heights, np.linspace(0, 1, 18)[1:-1] ** (2 if sign > 0 else 0.5)))
         ax.contour(*ticks, heights, levels, colors="0.72", linewidths=0.7, linestyles="solid")
         ax.set(xlabel="parameter 0", ylabel="parameter 1", xlim=ticks[0, [0, -1]], ylim=ticks[1, [0, -1]])
-    colours, entries = common.colour_runs(ax, source, runs)
     for trail, loss, colour in zip(trails, losses, colours, strict=True):
         x, y = trail[:, 0], loss if size == 1 else trail[:, 1]
         ax.plot(x, y, color=colour, linewidth=1, marker="." if len(x) <= 200 else "", markersize=4)
-        entries["start"] = ax.scatter(x[0], y[0], 40, "white", edgecolor="black", zorder=4)
-        entries["end"] = ax.scatter(x[-1], y[-1], 40, "black", marker="X", linewidth=0, zorder=4)
-    common.legend(ax, entries)
+        notes["start"] = ax.scatter(x[0], y[0], 40, "white", edgecolor="black", zorder=4)
+        notes["end"] = ax.scatter(x[-1], y[-1], 40, "black", marker="X", linewidth=0, zorder=4)
+    common.legend(ax, entries, notes, title)
     return ax
 
 
@@ -84,16 +84,18 @@ def _sample(fun: Callable[..., object], params: object, args: object, has_aux: b
 
 def basins(runs: Sweep, tol: float = 1e-3, *, ax: Axes | None = None) -> Axes:
     """Which minimum each two-dimensional start reached. `tol` is that of `Sweep.minima`."""
-    sizes = dict(zip(runs.axes, runs.shape, strict=True))
-    names = [name for name, role in runs.roles if role == "start" and name in sizes]
+    places = settings.places(runs)
+    names = [name for name in settings.shown(runs) if (name, "start") in runs.roles]
     names = sorted(names) if isinstance(runs.params, dict) else names  # The order of the parameters' leaves.
-    places = dict(zip(sizes, np.indices(runs.shape).reshape(len(sizes), -1), strict=True))
-    columns = [analysis.as_rows(runs.axes[name], sizes[name])[places[name]] for name in names]
+    starts = {
+        name: settings.along(settings.values_of(runs, name), places[settings.axis_of(runs, name)]) for name in names
+    }
+    columns = [analysis.as_rows(values, runs.cause.size) for values in starts.values()]
     if sum(column.shape[1] for column in columns) != 2 or analysis.as_rows(runs.params, runs.cause.size).shape[1] != 2:
         raise ValueError(
             "plot.basins needs a sweep over starts of two parameters, such as over(points) of shape (n, 2)."
         )
-    if others := [name for name in sizes if name not in names and sizes[name] > 1]:
+    if others := [axis for axis, at in places.items() if axis not in names and np.ptp(at)]:
         raise ValueError(f"plot.basins shows one setting, but {others} vary: index the sweep first, as in runs[:, 0].")
     x, y = np.hstack(columns).T
     minima = runs.minima(tol)
@@ -119,5 +121,5 @@ def basins(runs: Sweep, tol: float = 1e-3, *, ax: Axes | None = None) -> Axes:
     if not runs.converged.all():
         entries["did not converge"] = patch(color="0.9")
     ax.set(xlabel="start, parameter 0", ylabel="start, parameter 1")
-    common.legend(ax, entries, title="minimum", beside=True)
+    common.legend(ax, entries, {}, "minimum")
     return ax

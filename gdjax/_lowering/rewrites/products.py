@@ -2,21 +2,32 @@
 
 import math
 
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves
 
+_LARGEST_TRANSPOSE = 2**20
 
-def vector_first(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
+
+def transposes(shared: Leaves) -> dict[int, Array]:
+    """Those of the data matrices, by their ids. Make them outside the loop, where XLA would form one at every step."""
+    return {id(a): a.T for a in shared if a.ndim == 2 and a.size <= _LARGEST_TRANSPOSE}
+
+
+def vector_first(transposed: dict[int, Array], eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
     """A data matrix times each lane's vector, as one product that leaves the data's rows on the last axis."""
-    if eqn.primitive.name != "dot_general" or [x.ndim for x in operands] != [2, 1]:
+    if eqn.primitive.name != "dot_general" or sorted(x.ndim for x in operands) != [1, 2]:
         return None
-    (left, right), batch = eqn.params["dimension_numbers"]
-    if not left or batch[0]:
+    (summed, batch), side = eqn.params["dimension_numbers"], int(operands[1].ndim == 2)
+    if not summed[0] or batch[0]:
         return None
-    return jaxprs.bind(eqn.replace(params=eqn.params | {"dimension_numbers": ((right, left), batch)}), operands[::-1])
+    matrix, (axis,) = operands[side], summed[side]
+    if len(matrix) > matrix.shape[1] and id(matrix) in transposed:
+        matrix, axis = transposed[id(matrix)], 1 - axis
+    numbers = ((0,), (axis,)), batch
+    return jaxprs.bind(eqn.replace(params=eqn.params | {"dimension_numbers": numbers}), [operands[1 - side], matrix])
 
 
 def as_matrices(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:

@@ -1,0 +1,96 @@
+"""Joining sweeps into one study."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from gdjax._engine import call_record
+from gdjax._results import joining, ragged, settings
+from gdjax._results.joining import Table
+from gdjax._results.result import Outcome, Result
+from gdjax._results.runs import Sweep
+from gdjax._tracing.trees import is_traced
+
+
+def concat(parts: Sequence[Sweep] | Mapping[Hashable, Sweep | Result], name: str | None = None) -> Sweep:
+    """Join the runs of several sweeps. They form a grid if their settings do, and otherwise a flat list.
+
+    >>> import gdjax
+    >>> coarse, fine = (gdjax.sweep(abs, 1, learning_rate=rates, max_steps=0) for rates in ([0.1, 0.4], [0.2]))
+    >>> concat([coarse, fine]).axes
+    {'learning_rate': array([0.1, 0.2, 0.4])}
+
+    Args:
+        parts: A list of sweeps of one problem, whose new rates or seeds join their axis, sorted. Or a dict of sweeps
+            or results by label, which may differ in the model, the data, the optimizer and the grid.
+        name: For a dict, the name of the new first axis, which holds its keys.
+    """
+    is_labelled = isinstance(parts, Mapping)
+    items = list(parts.values() if isinstance(parts, Mapping) else parts)
+    if (
+        isinstance(parts, Outcome)
+        or not items
+        or not all(isinstance(x, Outcome if is_labelled else Sweep) for x in items)
+    ):
+        raise TypeError("concat takes a list of sweeps, or a dict of sweeps or results by label.")
+    if is_labelled != isinstance(name, str):
+        raise TypeError("concat takes a name exactly when it gets a dict, as in concat({8: a, 16: b}, 'width').")
+    if any(is_traced(item.cause) or len(item.shape) != len(getattr(item, "axes", ())) for item in items):
+        raise TypeError("concat needs the values of whole calls: use it outside jax.jit and jax.vmap.")
+    tables = list(map(Table.of, items))
+    _check_fields(tables)
+    if isinstance(parts, Mapping) and name is not None:
+        tables = [_labelled(table, name, _labels(list(parts)), at) for at, table in enumerate(tables)]
+    else:
+        _check_one_problem(items, tables)
+    table = joining.join(tables, by_position=is_labelled)
+    pinned = [axis for item in items if isinstance(item, Sweep) for axis in settings.pinned(item)]
+    runs = Sweep.of(joining.arrange(table, np.arange(table.size), pinned))
+    numbers = settings.number_rows(list(table.places.values()), table.size)
+    if (twice := np.bincount(numbers)[numbers] > 1).any():
+        run = Sweep.of(joining.arrange(table, np.flatnonzero(twice)[:1]))
+        raise ValueError(
+            f"concat would hold the same run twice, at {settings.describe(run, 0)}: select one of the two."
+        )
+    return runs
+
+
+def _check_fields(tables: list[Table]) -> None:
+    first, *others = (table.fields for table in tables)
+    for other in others:
+        differences = {
+            "stop": first["rules"] != other["rules"],
+            "maximize": first["maximized"] != other["maximized"],
+            "monitor": first["monitor"] != other["monitor"],
+            "record": (first["curves"] is None) != (other["curves"] is None),
+            "record's metrics": not ragged.are_alike(first["metrics"], other["metrics"]),
+        }
+        for argument in filter(differences.get, differences):
+            raise ValueError(f"concat: the sweeps differ in {argument}, so their runs cannot be compared.")
+
+
+def _check_one_problem(sweeps: list[Sweep | Result], tables: list[Table]) -> None:
+    mend = "To keep them apart, give them labels, as in concat({'a': first, 'b': second}, 'variant')."
+    names = [sorted(name for members in table.settings.values() for name in members) for table in tables]
+    if any(found != names[0] for found in names):
+        raise ValueError(f"concat: the sweeps vary different settings, {names}. {mend}")
+    roles = {role for _, role in getattr(sweeps[0], "roles", ())}
+    # Runs that carry a label from an earlier concat are known to differ.
+    known = [runs.checkpoint["pieces"][0] for runs in sweeps if runs.checkpoint and "concat" not in roles]
+    for other in known[1:]:
+        if argument := call_record.between_calls(known[0], other, but_optimizers="optimizer" in roles):
+            raise ValueError(f"concat: the sweeps differ in {argument}, which no axis shows. {mend}")
+
+
+def _labels(keys: list[Hashable]) -> np.ndarray | list[str]:
+    is_numbers = all(isinstance(key, int | float | np.number) and not isinstance(key, bool) for key in keys)
+    return np.array(keys) if is_numbers else list(map(str, keys))
+
+
+def _labelled(table: Table, name: str, labels: np.ndarray | list[str], at: int) -> Table:
+    if any(name in members for members in table.settings.values()):
+        raise ValueError(f"concat: the sweeps have a setting {name!r} already, so give the new axis another name.")
+    axis = {name: {name: cast(np.ndarray, labels)}}
+    table.fields["roles"] = ((name, "concat"), *cast(tuple[object, ...], table.fields["roles"]))
+    return table._replace(settings=axis | table.settings, places={name: np.full(table.size, at)} | table.places)

@@ -1,0 +1,183 @@
+"""Finding the best learning rate with no grid, by rounds of `sweep`."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax._api import entry, search
+from gdjax._api.concat import concat
+from gdjax._api.listeners import Autosave
+from gdjax._api.options import Options
+from gdjax._api.solve import solve
+from gdjax._descent.status import Cause, Status
+from gdjax._engine.machine import Machine
+from gdjax._engine.prune import Halving
+from gdjax._inputs import checks
+from gdjax._inputs.axes import Grid, Over
+from gdjax._results import analysis, settings
+from gdjax._results.runs import Sweep
+
+_RATE = "learning_rate"
+_BUDGET = 10  # On a CPU, the search takes the steps of this many runs.
+_PROBE = 32  # A probe is this many times shorter than a run.
+_WIDE, _WIDE_ROUNDS = 16, 2  # Where lanes are cheap, a round has this many rates.
+
+
+def tune(fun: Callable[..., object], x0: object, **options: object) -> Sweep:
+    """Find the best learning rate, at any scale, for the steps of about 10 runs.
+
+    Short probes a decade apart find the scale. Full runs then close in on the best rate, and any that is no better
+    than its start is pruned. With an axis of seeds, the rate is judged by their median.
+
+    >>> runs = tune(lambda x: 1000 * x**2, 1, stop=None, max_steps=10)
+    >>> round(float(runs.best().setting["learning_rate"]), 4)
+    0.0005
+
+    Args:
+        fun: `fun(params, *args)`, as `sweep` takes it.
+        x0: The start, which may be or hold an `over` of seeds.
+        options: The keywords of `sweep`, but `prune`. Each optimizer of an `over` is tuned by itself. A
+            `learning_rate` is a first guess. Along any other axis, a rate counts as good as its best run.
+
+    Returns:
+        The `Sweep` of all the runs that it tried.
+    """
+    call = Options.of(entry.sweep, fun, x0, **options)
+    if call.prune is not None or isinstance(call.learning_rate, Over | list | dict) or callable(call.learning_rate):
+        raise TypeError("tune chooses the rates and prunes by itself: learning_rate may only be one number, a guess.")
+    guess = math.log10(checks.real("learning_rate", call.learning_rate or 0.1))
+    grid = Grid(is_sweep=True)
+    optimizers, axis = grid.choices("optimizer", call.optimizer, "{'sgd': optax.sgd, 'adam': optax.adam}")
+    study = _Study(call, axis)
+    try:
+        for label, optimizer in zip(grid.axes[axis] if axis else [""], optimizers, strict=True):  # type: ignore[call-overload]
+            _search(study, label, replace(call, optimizer=optimizer), guess)
+    except _Stopped:
+        pass
+    except BaseException as error:
+        if isinstance(vars(error).get("result"), Sweep):
+            study.add(study.label, vars(error)["result"])
+        if study.parts:
+            vars(error)["result"] = study.runs
+        raise
+    return study.runs
+
+
+@dataclass(frozen=True)
+class _Hopeless(Halving):
+    """Ends the settings that are no better than `bar`. A small rate is slow, but never worse than its start."""
+
+    bar: float = -math.inf
+
+    def ends(self, medians: np.ndarray) -> np.ndarray:
+        return medians > self.bar
+
+
+class _Stopped(Exception):
+    """The callback or the time limit ended a round."""
+
+
+class _Study:
+    """The runs so far. A round that `resume` or the checkpoint holds is resumed, which checks it and takes no steps."""
+
+    def __init__(self, call: Options, axis: str | None) -> None:
+        machine = Machine(call.devices, may_share=True)
+        self.is_wide, self._axis, self._peers = machine.platform != "cpu", axis, machine.peers
+        self._file = None if call.checkpoint is None else Autosave(call.checkpoint, machine.peers)
+        saved = self._file.load() if self._file else None
+        self._earlier = call.resume if saved is None else saved
+        self._deadline = None if call.time_limit is None else time.monotonic() + call.time_limit
+        self.parts: dict[str, Sweep] = {}
+        self.label, self._rounds = "", 0
+
+    @property
+    def runs(self) -> Sweep:
+        return concat(self.parts, self._axis) if self._axis else self.parts[""]  # type: ignore[arg-type]
+
+    def add(self, label: str, runs: Sweep) -> None:
+        self.parts[label] = concat([self.parts[label], runs]) if label in self.parts else runs
+
+    def round(self, label: str, call: Options, exponents: list[float], prune: Halving) -> Sweep:
+        rates, self.label, self._rounds = 10.0 ** np.array(exponents), label, self._rounds + 1
+        part = None
+        if isinstance(self._earlier, Sweep):
+            with contextlib.suppress(ValueError):
+                part = self._earlier.select(**{_RATE: rates}, **{self._axis: label} if self._axis else {})
+        if self._earlier is not None and part is None and self._rounds == 1:
+            raise ValueError("resume or checkpoint does not fit this call: it holds no runs of the same gdjax.tune.")
+        # The round in progress has a file of its own, until it joins the others.
+        path = self._file and self._file.path.with_name(f"{self._file.path.name}.round-{self._rounds}")
+        left = self._deadline and max(self._deadline - time.monotonic(), 0)
+        changes = {"learning_rate": Over(rates), "prune": prune, "resume": part, "checkpoint": path, "time_limit": left}
+        runs = solve(Sweep, replace(call, **changes))  # type: ignore[arg-type]
+        self.add(label, runs)
+        if self._file and path:
+            if part is None or not np.array_equal(np.sort(part.steps, None), np.sort(runs.steps, None)):
+                self._file.save(self.runs)
+            if self._peers.rank == 0:
+                path.unlink()
+        if np.isin(runs.cause, (Cause.TIME_LIMIT, Cause.CALLBACK)).any():
+            raise _Stopped
+        return runs
+
+
+def _search(study: _Study, label: str, call: Options, guess: float) -> None:
+    steps, count = call.checked_max_steps(), _WIDE if study.is_wide else 2
+    quiet = {"callback": None, "resume": None, "checkpoint": None, "time_limit": None}
+    start = solve(Sweep, replace(call, learning_rate=Over(np.ones(count)), max_steps=0, **quiet))  # type: ignore[arg-type]
+    start_loss, start_score = (float(_by_rate(start, analysis.scores(start, by))[0]) for by in ("loss", None))
+    rounding = 16 * float(jnp.finfo(start.loss.dtype).eps) * abs(start_loss) if math.isfinite(start_loss) else 0
+
+    probed: search.Scores = {}
+    cut = _Hopeless(max(steps // _PROBE, min(steps, 4), 1))
+    while exponents := sorted(search.probes(probed, start_loss, guess, count)):
+        runs = study.round(label, call, exponents, cut)
+        if (runs.steps == 0).all() and (runs.status != Status.DIVERGED).all():
+            return  # The start is invalid, or is the answer.
+        losses = _by_rate(runs, analysis.scores(runs, "loss"))
+        probed |= zip(exponents, np.where(np.isclose(losses, start_loss, 0, rounding), start_loss, losses), strict=True)
+    if (best := search.best_probe(probed, start_loss)) is None:
+        return
+
+    # A metric may get worse before it gets better, so it is given longer.
+    prune = _Hopeless(
+        max(steps // (2 if call.monitor else 8), 1), 1 / 2, start_score + (0 if call.monitor else rounding)
+    )
+    exponents, known = search.first_runs(best, count), []
+    for rounds in range(1, 4 * _BUDGET):
+        study.round(label, call, exponents, prune)
+        known += exponents
+        tried = _scores(study.parts[label], known) | {
+            x: math.inf for x in probed if x > best and probed[x] > start_loss
+        }
+        spent = study.parts[label].steps.sum(dtype=np.int64) / (start.cause.size / count) / max(steps, 1)
+        room = count * (rounds < _WIDE_ROUNDS) if study.is_wide else min(int(_BUDGET - spent), count)
+        if room <= 0 or not (exponents := search.refinements(tried, room)):
+            return
+
+
+def _by_rate(runs: Sweep, scores: np.ndarray) -> np.ndarray:
+    """The score of each rate: the median across seeds, at the best of any other settings."""
+    found, at = settings.medians(runs, scores, settings.seeds(runs)), settings.places(runs)[_RATE]
+    lowest = np.full(at.max() + 1, np.inf)
+    np.fmin.at(lowest, at[found.typical], found.median)
+    return lowest
+
+
+def _scores(runs: Sweep, exponents: list[float]) -> search.Scores:
+    """Pruned runs count as failed. Of those that converged to the best loss, the quicker is the better."""
+    scores, seeds = np.where(runs.cause == Cause.PRUNED, np.inf, analysis.scores(runs)), settings.seeds(runs)
+    found = settings.medians(runs, scores, seeds)
+    if (found.median < np.inf).any() and (is_tied := analysis.ties(runs, found)[found.group].reshape(runs.shape)).any():
+        scores = np.where(
+            is_tied,
+            runs.steps,
+            np.where(scores < np.inf, 2.0**32 + scores.argsort(None).argsort().reshape(runs.shape), np.inf),
+        )
+    by_rate, known = _by_rate(runs, scores), np.log10(settings.values_of(runs, _RATE))
+    return {x: float(by_rate[np.abs(known - x).argmin()]) for x in exponents}

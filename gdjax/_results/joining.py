@@ -1,0 +1,171 @@
+"""New sweeps from the runs of others. They have a grid's shape where their settings form one, or else are flat."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import jax
+import numpy as np
+
+from gdjax._inputs.axes import Settings, is_labels, is_plain, is_scalars
+from gdjax._results import curves, pieces, ragged, settings
+from gdjax._results.result import PER_RUN, SHARED, Outcome
+from gdjax._tracing.trees import is_array, is_key
+
+if TYPE_CHECKING:
+    from gdjax._results.runs import Sweep
+
+
+class Table(NamedTuple):
+    """Runs in one row each."""
+
+    fields: dict[str, object]
+    settings: Settings
+    places: dict[str, np.ndarray]
+    size: int
+
+    @classmethod
+    def of(cls, runs: Outcome) -> "Table":
+        """A `Result` is a table of one run, with no settings."""
+        ndim, size, sweep = len(runs.shape), runs.cause.size, cast("Sweep", runs)
+        fields: dict[str, object] = {name: ragged.flat(jax.device_get(getattr(runs, name)), ndim) for name in PER_RUN}
+        fields |= {name: getattr(runs, name) for name in (*SHARED, "checkpoint")}
+        fields["curves"] = runs.curves and curves.as_logs(runs.curves, ndim)
+        fields["lanes"] = np.ravel(sweep.lanes) if ndim and isinstance(runs.curves, list) else np.arange(size)
+        fields["roles"] = sweep.roles if ndim else ()
+        return cls(fields, sweep.settings, settings.places(sweep), size) if ndim else cls(fields, {}, {}, size)
+
+
+def arrange(table: Table, chosen: np.ndarray, pinned: Sequence[str] = ()) -> dict[str, object]:
+    """The fields of a sweep of the `chosen` runs, whose shape lacks those of the `pinned` axes that have one value."""
+    found = {axis: at[chosen] for axis, at in table.places.items() if at[chosen].max() >= 0}
+    kept, places, sizes = {}, {}, {}
+    for axis, at in found.items():
+        is_used = np.bincount(at[at >= 0]) > 0
+        kept[axis] = {
+            name: settings.along(values, np.flatnonzero(is_used)) for name, values in table.settings[axis].items()
+        }
+        places[axis] = np.where(at >= 0, np.cumsum(is_used)[at] - 1, -1).astype(np.int32)
+        sizes[axis] = int(is_used.sum())
+    order = np.argsort(settings.number_rows(list(places.values()), len(chosen)), kind="stable")
+    is_grid = math.prod(sizes.values()) == len(chosen) and all(at.min() >= 0 for at in places.values())
+    sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis not in pinned} or sizes
+    index, fields = chosen[order].reshape(list(sizes.values()) if is_grid else -1), table.fields
+    return fields | {
+        **{name: ragged.pick(fields[name], index) for name in (*PER_RUN, "lanes")},
+        "checkpoint": pieces.take(cast(pieces.Checkpoint, fields["checkpoint"]), index.ravel(), table.size),
+        "settings": kept,
+        "axes": {axis: kept[axis][axis] for axis in sizes} if is_grid else {"run": np.arange(len(chosen))},
+        "places": None if is_grid else {axis: at[order] for axis, at in places.items()},
+    }
+
+
+def select(runs: "Sweep", wanted: Mapping[str, object]) -> dict[str, object]:
+    table, is_chosen, pinned = Table.of(runs), np.ones(runs.cause.size, bool), settings.pinned(runs)
+    for name, given in wanted.items():
+        axis, values, is_wanted = settings.axis_of(runs, name), settings.values_of(runs, name), np.array(False)
+        at = table.places[axis]
+        choices = np.asarray(values) if is_plain(values) else np.arange(at.max() + 1)
+        for value in np.ravel(np.array(given, object)):
+            is_close = choices.dtype.kind == "f" and not isinstance(value, str)
+            is_match = np.isclose(choices, float(value), rtol=1e-6, atol=0) if is_close else choices == value
+            if not is_match.any():
+                raise ValueError(
+                    f"No run has {name}={value!r}. The values are {np.array2string(choices, threshold=20)}."
+                )
+            is_wanted = is_wanted | is_match
+        is_chosen &= (at >= 0) & is_wanted[at]
+        pinned += [axis] * (np.array(given, object).ndim == 0)
+    if not is_chosen.any():
+        raise ValueError(f"No run has all of the settings {dict(wanted)}.")
+    return arrange(table, np.flatnonzero(is_chosen), pinned)
+
+
+def join(tables: list[Table], by_position: bool) -> Table:
+    """An axis of models or data goes by position if it differs in shape, and with `by_position` if at all."""
+    sizes, fields = [table.size for table in tables], [table.fields for table in tables]
+    layouts = {(axis, frozenset(members)) for table in tables for axis, members in table.settings.items()}
+    if sum(len(names) for _, names in layouts) > len({name for _, names in layouts for name in names}):
+        tables = list(map(_one_axis_for_each_setting, tables))
+    axes = dict.fromkeys(axis for table in tables for axis in table.settings)
+    merged = {axis: _merge(axis, tables, by_position) for axis in axes}
+    joined = {name: ragged.join([part[name] for part in fields], sizes) for name in PER_RUN if name != "evidence"}
+    evidence = [cast(dict[str, np.ndarray], part["evidence"]) for part in fields]
+    logs = [cast(list[curves.Log], part["curves"] or []) for part in fields]
+    firsts = np.cumsum([0, *(sum(len(log.ends.step) for log in part) for part in logs)])
+    joined |= {
+        "evidence": {key: _evidence(key, evidence, sizes) for key in dict.fromkeys(k for e in evidence for k in e)},
+        "curves": [log for part in logs for log in part] or None,
+        "lanes": np.concatenate([part["lanes"] + first for part, first in zip(fields, firsts, strict=False)]),
+        "roles": tuple(dict.fromkeys(role for part in fields for role in cast(tuple[str], part["roles"]))),
+        "checkpoint": pieces.join([cast(pieces.Checkpoint, part["checkpoint"]) for part in fields], sizes),
+    }
+    return Table(fields[0] | joined, {a: merged[a][0] for a in axes}, {a: merged[a][1] for a in axes}, sum(sizes))
+
+
+def _evidence(key: str, parts: list[dict[str, np.ndarray]], sizes: list[int]) -> np.ndarray:
+    dtype = next(part[key].dtype for part in parts if key in part)
+    blank = np.array(np.nan if dtype.kind == "f" else 0, dtype)
+    return np.concatenate([part.get(key, np.full(size, blank)) for part, size in zip(parts, sizes, strict=True)])
+
+
+def _one_axis_for_each_setting(table: Table) -> Table:
+    axes = {name: axis for axis, members in table.settings.items() for name in members}
+    apart = {name: {name: table.settings[axis][name]} for name, axis in axes.items()}
+    return table._replace(settings=apart, places={name: table.places[axis] for name, axis in axes.items()})
+
+
+def _merge(axis: str, tables: list[Table], by_position: bool) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The distinct values on an axis, with numbers sorted if any are new, and each run's position among them."""
+    parts = [table.settings[axis] for table in tables if axis in table.settings]
+    agree = _are_equal if by_position else _are_alike
+    if not all(agree(parts[0], part) for part in parts[1:]):
+        parts = [{name: v if is_plain(v) else np.arange(_length(v)) for name, v in part.items()} for part in parts]
+    if not all(_are_alike(parts[0], part) for part in parts):
+        raise ValueError(f"concat: the values on the axis {axis} are labels in some sweeps and not in others.")
+    every = {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+    is_coarse = any(getattr(values, "dtype", None) == np.float32 for part in parts for values in part.values())
+    ranks = settings.number_rows([_ranks(values, is_coarse) for values in every.values()], _length(every[axis]))
+    firsts = np.unique(ranks, return_index=True)[1]
+    if firsts.max() < _length(parts[0][axis]) or not is_scalars(every[axis]):
+        ranks, firsts = np.argsort(np.argsort(firsts))[ranks], np.sort(firsts)
+    renumbered, places = iter(np.split(ranks, np.cumsum([_length(part[axis]) for part in parts]))), []
+    for table in tables:
+        at = table.places.get(axis, np.full(table.size, -1))
+        places.append(np.where(at >= 0, next(renumbered)[at], -1) if axis in table.places else at)
+    return {name: settings.along(values, firsts) for name, values in every.items()}, np.concatenate(places)
+
+
+def _ranks(values: object, is_coarse: bool) -> np.ndarray:
+    """A number for each position, which equal values share. If `is_coarse`, floats are compared in 32 bits."""
+    if is_plain(values):
+        array = np.asarray(values)
+        return np.unique(
+            array.astype(np.float32) if is_coarse and array.dtype.kind == "f" else array, return_inverse=True
+        )[1]
+    leaves = [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(values) if is_array(x)]
+    rows = np.hstack([np.ascontiguousarray(leaf).reshape(len(leaf), -1).view(np.uint8) for leaf in leaves])
+    return np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_inverse=True)[1]
+
+
+def _length(values: object) -> int:
+    return len(values) if is_labels(values) else next(len(x) for x in jax.tree.leaves(values) if is_array(x))
+
+
+def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
+    return (
+        cast(np.ndarray, [label for part in parts for label in part])
+        if is_labels(parts[0])
+        else ragged.concatenate(parts)
+    )
+
+
+def _are_alike(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> bool:
+    return all(is_labels(second[n]) if is_labels(first[n]) else ragged.are_alike(first[n], second[n]) for n in first)
+
+
+def _are_equal(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> bool:
+    if not _are_alike(first, second) or any(_length(first[name]) != _length(second[name]) for name in first):
+        return False
+    halves = (_ranks(_concatenate([first[name], second[name]]), False).reshape(2, -1) for name in first)
+    return all(np.array_equal(one, other) for one, other in halves)

@@ -1,0 +1,44 @@
+"""What a result keeps for `resume`: a piece for the runs of each call and optimizer. `docs/files.md` has the keys."""
+
+from typing import TypedDict
+
+import jax
+import numpy as np
+
+
+class Piece(TypedDict):
+    call: dict[str, str | np.ndarray]  # The record of the call.
+    runs: np.ndarray  # The flat index of the run in each row.
+    values: dict[str, list[np.ndarray]]  # For each argument, a digest of each leaf; of a swept one, a row for each run.
+    state: dict[str, list[np.ndarray]]
+
+
+class Checkpoint(TypedDict):
+    pieces: list[Piece]
+    is_part: bool  # Whether the runs were picked from a larger sweep.
+
+
+def take(checkpoint: Checkpoint | None, chosen: np.ndarray, count: int) -> Checkpoint | None:
+    """The checkpoint of the `chosen` ones of `count` runs, which are numbered in that order."""
+    if checkpoint is None or not all(piece["values"] for piece in checkpoint["pieces"]):
+        return None  # Format 1 does not say what each run was given.
+
+    def part(piece: Piece) -> Piece:
+        order = np.searchsorted(piece["runs"], chosen).clip(max=len(piece["runs"]) - 1)
+        runs = np.flatnonzero(piece["runs"][order] == chosen)
+        values = jax.tree.map(lambda leaf: leaf[order[runs]] if leaf.ndim > 1 else leaf, piece["values"])
+        return Piece(
+            call=piece["call"], runs=runs, values=values, state=jax.tree.map(lambda x: x[order[runs]], piece["state"])
+        )
+
+    pieces = [found for found in map(part, checkpoint["pieces"]) if len(found["runs"])]
+    return Checkpoint(pieces=pieces, is_part=checkpoint["is_part"] or len(chosen) < count)
+
+
+def join(checkpoints: list[Checkpoint | None], sizes: list[int]) -> Checkpoint | None:
+    pieces = []
+    for checkpoint, first in zip(checkpoints, np.cumsum([0, *sizes]), strict=False):
+        if checkpoint is None:
+            return None
+        pieces += [piece | {"runs": piece["runs"] + first} for piece in checkpoint["pieces"]]
+    return Checkpoint(pieces=pieces, is_part=False)

@@ -1,0 +1,84 @@
+"""The search for a rate, on quadratics whose best rate is known."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+import gdjax
+from gdjax import Record, Status, over, sweep, tune
+from gdjax._api import tune as tuning
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+CALL = {"stop": None, "max_steps": 200}
+
+
+def _valley(x, scale=1.0):
+    return scale * jnp.array([1.0, 10, 100]) @ x**2 / 2
+
+
+def _lowest(steps=200):
+    rates = np.linspace(0, 0.02, 10_000)[:, None]
+    return np.min(np.array([1, 10, 100]) @ ((1 - rates * [1, 10, 100]) ** (2 * steps)).T / 2)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 3e-4, 1, 7e9])
+def test_any_scale_within_the_budget(scale):
+    runs = tune(_valley, np.ones(3), args=scale, **CALL)
+    assert runs.best().loss / scale <= 1.25 * _lowest() and runs.steps.sum() <= 10 * 200
+
+
+def test_wide_rounds_where_lanes_are_cheap(monkeypatch):
+    rounds, make, solve = [], tuning._Study.__init__, tuning.solve
+    monkeypatch.setattr(
+        tuning._Study, "__init__", lambda study, *given: make(study, *given) or setattr(study, "is_wide", True)
+    )
+    monkeypatch.setattr(tuning, "solve", lambda *given: rounds.append(1) or solve(*given))
+    assert tune(_valley, np.ones(3), args=1.0, **CALL).best().loss <= 1.25 * _lowest() and len(rounds) <= 5
+
+
+def test_each_optimizer_by_itself_across_seeds_and_by_the_monitor():
+    optimizers = over({"sgd": optax.sgd, "slow": lambda learning_rate: optax.sgd(learning_rate / 1000)})
+    record = Record(50, metrics=lambda x: {"score": -jnp.abs(x[0] - 0.5)})
+    starts = over(np.outer([1, 1.05, 9], np.ones(3)), "seed")
+    runs = tune(_valley, starts, optimizer=optimizers, record=record, monitor="-score", **CALL)
+    rates = [runs.select(optimizer=name).best(across="seed").setting["learning_rate"] for name in ("sgd", "slow")]
+    assert rates == approx([1 - 0.49**0.005, 1000 * (1 - 0.49**0.005)], rel=0.15)
+
+
+def test_a_slow_start_is_not_lost_and_the_quickest_is_sought():
+    schedule = optax.warmup_cosine_decay_schedule(0, 1, 80, 200)
+    grid = sweep(_valley, np.ones(3), learning_rate=np.geomspace(1e-6, 100, 64), schedule=schedule, **CALL)
+    assert tune(_valley, np.ones(3), schedule=schedule, **CALL).best().loss <= 1.25 * grid.best().loss
+    quickest = tune(lambda x: 3 * x**2, 1, stop=gdjax.stop.grad_norm(1e-6), max_steps=200).best(by="steps")
+    assert quickest.setting["learning_rate"] == approx(1 / 6, rel=0.05)
+
+
+def test_an_interrupted_search_carries_on_from_its_checkpoint(tmp_path):
+    calls, call = [], {"fun": _valley, "x0": np.ones(3), "args": 1.0} | CALL
+
+    def fail(so_far):
+        calls.append(1)
+        return 1 / (9 - len(calls)) > 9
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        tune(**call, checkpoint=tmp_path / "f", callback=fail)
+    whole = tune(**call)
+    assert 4 < len(caught.value.result) < len(whole)
+    for runs in (
+        tune(**call, checkpoint=tmp_path / "f"),
+        tune(**call, checkpoint=tmp_path / "f"),
+        gdjax.load(tmp_path / "f"),
+    ):
+        assert runs.loss.tolist() == whole.loss.tolist()
+    with pytest.raises(ValueError, match="args differs"):
+        tune(**call | {"args": 2.0}, checkpoint=tmp_path / "f")
+    assert [path.name for path in tmp_path.iterdir()] == ["f"]
+
+
+def test_nothing_to_tune():
+    assert (tune(_valley, np.full(3, np.nan), args=1.0, **CALL).status == Status.INVALID_START).all()
+    with pytest.raises(TypeError, match="one number"):
+        tune(_valley, np.ones(3), learning_rate=[0.1, 0.2])
