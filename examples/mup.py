@@ -1,4 +1,4 @@
-"""Adam's best rate falls as a network gets wider. Under muP (Yang et al., 2022) it stays where it is."""
+"""Adam's best rate falls as a network gets wider. Under muP (Yang et al., 2022) it hardly moves."""
 
 import jax
 import matplotlib.pyplot as plt

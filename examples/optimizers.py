@@ -21,12 +21,9 @@ print(runs)
 
 # An axis with the optimizers' name moves with them: one run each.
 rates = [runs[:, name].best(by="steps").setting["learning_rate"] for name in optimizers]
-call["optimizer"] = over(
-    {f"{name}, rate {rate:.2g}": optimizers[name] for name, rate in zip(optimizers, rates, strict=True)}
-)
 winners = gdjax.sweep(rosenbrock, [-1.2, 1], learning_rate=over(rates, "optimizer"), record=True, **call)
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.2), layout="constrained")
+figure, (left, right) = plt.subplots(1, 2, figsize=(13, 4.2), layout="constrained")
 gdjax.plot.sweep(runs, "steps", ax=left)
 gdjax.plot.curves(winners, ax=right).set(xscale="log", xlim=(1, None))
 figure.savefig("optimizers.png", dpi=130)

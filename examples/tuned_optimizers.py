@@ -34,7 +34,7 @@ runs = gdjax.tune(
 )
 winners = {name: runs.select(optimizer=name).best(across="seed") for name in optimizers}
 for name, best in winners.items():
-    print(f"{name}: rate {best.setting['learning_rate']:.2g}, loss {best.loss.mean():.3f} +- {best.loss.std():.3f}")
+    print(f"{name}: rate {best.setting['learning_rate']:.2g}, loss {best.loss.mean():.2g} +- {best.loss.std():.1g}")
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(13, 4.2), layout="constrained")
 gdjax.plot.sweep(runs, ax=left)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -127,7 +128,8 @@ class _Study:
 
 
 def _search(study: _Study, label: str, call: Options, guess: float) -> None:
-    steps, count = call.checked_max_steps(), _WIDE if study.is_wide else 2
+    # All rounds have as many runs, and so share a compilation. Two runs keep two cores busy.
+    steps, count = call.checked_max_steps(), _WIDE if study.is_wide else 1 if _has_other_axes(call) else 2
     quiet = {"callback": None, "resume": None, "checkpoint": None, "time_limit": None}
     start = solve(Sweep, replace(call, learning_rate=Over(np.ones(count)), max_steps=0, **quiet))  # type: ignore[arg-type]
     start_loss, start_score = (float(_by_rate(start, analysis.scores(start, by))[0]) for by in ("loss", None))
@@ -159,6 +161,11 @@ def _search(study: _Study, label: str, call: Options, guess: float) -> None:
         room = count * (rounds < _WIDE_ROUNDS) if study.is_wide else min(int(_BUDGET - spent), count)
         if room <= 0 or not (exponents := search.refinements(tried, room)):
             return
+
+
+def _has_other_axes(call: Options) -> bool:
+    given = call.x0, call.state, call.args, call.schedule, call.hyperparams, call.stop
+    return any(isinstance(leaf, Over) for leaf in jax.tree.leaves(given))
 
 
 def _by_rate(runs: Sweep, scores: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ def _rows(runs: "Sweep") -> list[tuple[str, str]]:
         rows += _diverged(runs, rate)
         notes += _grid_advice(runs, rate, found, quickest, seeds) if has_winner else []
     if (repeats := settings.repeats(runs)) != seeds and len(repeats) < len(runs.settings) and has_winner:
-        rows.append(("median", _median(runs, settings.medians(runs, scores, repeats), repeats)))
+        rows.append(("median", _median(runs, settings.medians(runs, scores, repeats), repeats).removeprefix("median ")))
     return rows + [("note", note) for note in notes + (_runner_up(runs, found, seeds) if seeds else [])]
 
 

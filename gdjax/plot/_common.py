@@ -69,7 +69,8 @@ class Frame:
     """The vertical view, which keeps in sight whatever the Axes showed when this was made."""
 
     def __init__(self, ax: Axes) -> None:
-        self._ax, self._earlier = ax, np.array(ax.get_ylim() if ax.has_data() else ())
+        is_used = any(other.has_data() for other in ax.get_shared_y_axes().get_siblings(ax))
+        self._ax, self._earlier = ax, np.array(ax.get_ylim() if is_used else ())
 
     def fit(self, values: np.ndarray, top: float = 0.08) -> None:
         ax, values = self._ax, values[np.isfinite(values)]
@@ -144,8 +145,12 @@ def colour_runs(
     if isinstance(source, Result):
         return ["C0"], {}, None
     places, shown, repeats = settings.places(source), settings.shown(source), settings.repeats(source)
+    counts = {name: len(set(places[axis][runs])) for name, axis in shown.items()}
     rates = [name for name in settings.rates(source) if len(settings.shown(source, [shown[name]])) == 1]
-    name = min(shown, key=lambda n: (not np.ptp(places[shown[n]][runs]), shown[n] in repeats, n not in rates))
+    # Labels that tell as many runs apart as the rates do say more.
+    labelled = [name for name in shown if is_labels(settings.values_of(source, name))]
+    preferred = [name for name in labelled if counts[name] >= max(map(counts.__getitem__, rates), default=0)] or rates
+    name = min(shown, key=lambda n: (counts[n] == 1, shown[n] in repeats, n not in preferred))
     _, firsts, which = np.unique(places[shown[name]][runs], return_index=True, return_inverse=True)
     if len(firsts) > 8 and is_scalars(settings.values_of(source, name)):
         values = settings.column(source, name)
@@ -190,4 +195,5 @@ def band() -> Artist:
 
 def band_label(sizes: np.ndarray, repeats: list[str]) -> str:
     count = f"{sizes.max()}" if sizes.min() == sizes.max() else f"up to {sizes.max()}"
-    return f"median and range\nof {count} runs by {', '.join(repeats)}"
+    noun = repeats[0].removesuffix("s") if len(repeats) == 1 and repeats[0].isalpha() else "run"
+    return f"median and range\nof {count} {noun}s"
