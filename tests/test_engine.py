@@ -84,7 +84,7 @@ def test_other_operations_equal_plain_vmap(x64, fun, lanes):
 
 def test_strategy_follows_the_problem_and_the_device():
     def profile(work, footprint, is_simple=True):
-        return Profile(work, footprint, 50, is_simple)
+        return Profile(work, footprint, 50, uncovered=not is_simple)
 
     assert choose(profile(100, 500), 10**6, "cpu", 2, 2**30).one_kernel
     assert not choose(profile(100, 500, is_simple=False), 10**6, "cpu", 2, 2**30).elementwise

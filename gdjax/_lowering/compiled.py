@@ -12,7 +12,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from gdjax._descent import guarded
 from gdjax._descent.objective import STEP
 from gdjax._descent.run import Run
-from gdjax._lowering import elementwise, window
+from gdjax._lowering import window
+from gdjax._lowering.one_kernel import as_one_kernel
 from gdjax._lowering.profile import Profile
 from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import ProblemDef, Tile
@@ -148,7 +149,7 @@ def _over_tiles(stage: Callable[..., object], definition: ProblemDef, plan: Stra
             output = jax.tree.map(lambda leaf: leaf.reshape(plan.capacity, *leaf.shape[2:]), lax.map(one, tiles))
         return output, _progress(jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, Run))[0])
 
-    return elementwise.as_one_kernel(over_tiles) if plan.one_kernel else lambda *inputs: (over_tiles(*inputs), None)
+    return as_one_kernel(over_tiles) if plan.one_kernel else lambda *inputs: (over_tiles(*inputs), None)
 
 
 def _progress(run: object) -> Progress | None:

@@ -14,21 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from gdjax._lowering.one_kernel import ON_LEADING_AXES, needs_no_library
 from gdjax._lowering.rewrites import functions, indexing, linalg, products
 from gdjax._tracing import jaxprs
-from gdjax._tracing.trees import Leaves, split, widened
+from gdjax._tracing.trees import Leaves, widened
 
 T = TypeVar("T")
 
 _LONGEST_CHAIN = 48
-# These name the axes that they work on, so one more at the end changes nothing.
-_ON_LEADING_AXES = """argmax argmin concatenate cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod rev split
-    squeeze stack unstack""".split()  # noqa: SIM905
-_OTHER_SIMPLE = """bitcast_convert_type broadcast_in_dim cond dynamic_slice dynamic_update_slice gather iota pad
-    platform_index optimization_barrier reduce_sum reshape scan slice tile transpose while""".split()  # noqa: SIM905
 
 
 class Lanes(NamedTuple):
@@ -71,7 +66,7 @@ class LanesLast:
             return control(eqn, operands)
         if self.width > 1 and (results := self._expand(eqn, operands)) is not None:
             return results
-        if eqn.primitive.name in _ON_LEADING_AXES:
+        if eqn.primitive.name in ON_LEADING_AXES:
             return list(map(Lanes, jaxprs.bind(eqn, list(map(self._spread, operands)))))
         if (array := self._rewrite(eqn, operands)) is not None:
             return [Lanes(array)]
@@ -126,9 +121,8 @@ class LanesLast:
 
     def _cond(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         index, inputs = operands[0], [isinstance(value, Lanes) for value in operands[1:]]
-        differs = np.any([_differs(program, inputs) for program in eqn.params["branches"]], 0) | isinstance(
-            index, Lanes
-        )
+        differs = np.any([_differs(program, inputs) for program in eqn.params["branches"]], axis=0)
+        differs |= isinstance(index, Lanes)
 
         def branch(program: ClosedJaxpr) -> Callable[[], list[Value]]:
             def run() -> list[Value]:
@@ -270,45 +264,9 @@ class LanesLast:
 def covers(eqn: JaxprEqn) -> bool:
     """Whether `LanesLast` keeps the lanes last in this operation."""
     return (
-        _is_simple(eqn)
+        needs_no_library(eqn)
         or eqn.primitive.name in ("dot_general", "scatter-add", "custom_linear_solve")
         or linalg.covers(eqn)
-    )
-
-
-def as_one_kernel(fun: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
-    """Ask XLA:CPU to emit `fun`, loops and all, as one function, where it otherwise dispatches each operation.
-
-    It does so by itself only below a size limit. It cannot for library calls, so those leave `fun` as it is.
-    XLA aborts if such a function ignores an argument. So a second result reads them all, and must be kept.
-    """
-
-    def with_witness(*args: object) -> tuple[T, Array]:
-        firsts = [leaf[(0,) * leaf.ndim].astype(bool) for leaf in split(args)[0] if leaf.size]
-        return fun(*args), functools.reduce(jnp.logical_xor, firsts)
-
-    def fused(*args: object) -> tuple[T, Array]:
-        program, shapes = jax.make_jaxpr(jax.jit(with_witness), return_shape=True)(*args)
-        (eqn,) = program.jaxpr.eqns
-        is_simple = all(map(_is_simple, jaxprs.equations(program.jaxpr))) and all(
-            jaxprs.aval(v).size for v in eqn.invars
-        )
-
-        def call(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
-            with set_xla_metadata(**({"xla_cpu_small_call": "true", "inlineable": "false"} if is_simple else {})):
-                return eqn.primitive.bind(*operands, **eqn.params)
-
-        return jax.tree.unflatten(
-            jax.tree.structure(shapes), jaxprs.interpret(*jaxprs.unpack(program), jax.tree.leaves(args), call)
-        )
-
-    return fused
-
-
-def _is_simple(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    return not eqn.effects and (
-        name in (*jaxprs.POINTWISE, *_ON_LEADING_AXES, *_OTHER_SIMPLE) or jaxprs.callee(eqn) is not None
     )
 
 

@@ -20,7 +20,7 @@ class Profile:
     work: int  # The arithmetic operations, roughly.
     footprint: int  # The bytes of the lane's own inputs, and of all the values that it computes.
     equations: int
-    is_simple: bool = True  # Whether the elementwise rewrite covers nearly all of it.
+    uncovered: float = 0  # The share of the work for which the elementwise rewrite falls back on `jax.vmap`.
     row_bytes: int = 0  # The bytes of a row of history.
     lane_product: int = 0  # The multiplications in the largest product of two arrays that differ by lane.
     data_product: int = 0  # The same, where all lanes share one of the two.
@@ -38,14 +38,14 @@ class Profile:
         cost, equations = jaxprs.cost(jaxpr), list(jaxprs.equations(jaxpr))
         inputs = [var.aval for var, is_own in zip(jaxpr.invars, differs, strict=True) if is_own]
         uncovered = [eqn for eqn in equations if not elementwise.covers(eqn)]
+        is_opaque = any(eqn.effects or eqn.primitive.name in _OPAQUE for eqn in uncovered)
         products = _largest_products(program, differs)
         draws = [eqn for eqn in equations if eqn.primitive.name == "random_bits"]
         return cls(
             work=cost.work,
             footprint=cost.footprint + byte_count(inputs),
             equations=len(equations),
-            is_simple=not any(eqn.effects or eqn.primitive.name in _OPAQUE for eqn in uncovered)
-            and 50 * sum(map(jaxprs.work, uncovered)) <= cost.work,
+            uncovered=1 if is_opaque else sum(max(jaxprs.work(eqn), 1) for eqn in uncovered) / cost.work,
             lane_product=products[2],
             data_product=products[1],
             widest_layer=max((jaxprs.aval(eqn.outvars[0]).shape[1] for eqn in filter(is_layer, equations)), default=0),

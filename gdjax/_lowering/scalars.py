@@ -75,7 +75,9 @@ def while_loop(goes_on: Callable[[T], Array], body: Callable[[T], T], first: T) 
     # Under the user's own transformations, a custom derivative must stay in place.
     equations = (eqn for program in programs for eqn in jaxprs.equations(program.jaxpr))
     is_covered = all(covers(eqn) and "custom" not in eqn.primitive.name for eqn in equations)
-    if not is_covered or jaxprs.cost(programs[1].jaxpr).work > _TINY_WORK:
+    # A step may read a few numbers of a large array, which must not be taken apart.
+    data = sum(np.size(const) for program in programs for const in jaxprs.unpack(program)[1])
+    if not is_covered or max(jaxprs.cost(programs[1].jaxpr).work, data) > _TINY_WORK:
         return lax.while_loop(goes_on, body, first)
 
     def apply(program: ClosedJaxpr, numbers: list[list[Array]]) -> list[list[Array]]:

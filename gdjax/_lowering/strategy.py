@@ -21,12 +21,8 @@ _CALL_WORK = 2**30  # This many operations of one lane repay a call, so its hist
 _HISTORY_BYTES = 2**22  # One call on a CPU may hold this much history.
 _WINDOW_STEPS, _BLOCK_STEPS = 1024, 32
 _WINDOW_NUMBERS, _WINDOW_WORK = 200, 1200  # A thread with more of either takes over 5 seconds to compile.
-_CPU_RULES = (
-    convolutions.convolve,
-    functions.log1p,
-    indexing.by_comparison,
-    products.as_matrices,
-)
+_MOST_UNCOVERED = 0.02
+_CPU_RULES = convolutions.convolve, functions.log1p, indexing.by_comparison, products.as_matrices
 
 
 @dataclass(frozen=True)
@@ -55,9 +51,9 @@ class Strategy:
         return replace(self, width=self.capacity, tiles=1) if self.one_kernel else self
 
     def halved(self) -> "Strategy":
-        return replace(
-            self, width=max(self.width // 2, 1), tiles=max(self.tiles // 2, 1) if self.width == 1 else self.tiles
-        )
+        if self.width > 1:
+            return replace(self, width=self.width // 2)
+        return replace(self, tiles=max(self.tiles // 2, 1))
 
     def for_lanes(self, lanes: int) -> "Strategy":
         """The narrowest of a few widths that holds `lanes`."""
@@ -70,11 +66,10 @@ class Strategy:
 def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes: int, epoch: int = 0) -> Strategy:
     """`free_bytes` is what one worker may use, and `epoch` is the batches in the whole data, if there are any."""
     share = math.ceil(lanes / workers)
-    strategy = (
-        _for_cpu(profile, lanes, share, epoch > 0)
-        if platform == "cpu"
-        else _for_gpu(profile, share, free_bytes, epoch > 0)
-    )
+    if platform == "cpu":
+        strategy = _for_cpu(profile, lanes, share, has_minibatches=epoch > 0)
+    else:
+        strategy = _for_gpu(profile, share, free_bytes, has_minibatches=epoch > 0)
     most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
     history_bytes = _HISTORY_BYTES if platform == "cpu" else min(free_bytes // 16, 2**29)
     rows = profile.row_bytes and min(max(history_bytes // (profile.row_bytes * strategy.capacity), 2), most_rows)
@@ -83,41 +78,42 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
 
 
 def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) -> Strategy:
-    is_small = profile.work <= _SMALL_WORK and profile.equations <= _SMALL_PROGRAM
     has_own_matrices, has_data_matrix = (n > jaxprs.SMALL_PRODUCT for n in (profile.lane_product, profile.data_product))
-    # Narrower rows of lanes are no way out for a larger step: LLVM unrolls them, and then fails to vectorise.
-    fills_rows = share >= _VECTOR_WIDTH // 4 and not (has_own_matrices or has_data_matrix or profile.has_convolution)
+    is_simple = profile.uncovered <= _MOST_UNCOVERED and not (has_minibatches or profile.has_convolution)
+    is_small = profile.work <= _SMALL_WORK and profile.equations <= _SMALL_PROGRAM and not profile.uncovered
+    # A larger step needs the lanes to fill its rows. LLVM unrolls narrower ones, and then fails to vectorise.
+    fills_rows = share >= _VECTOR_WIDTH // 4 and not (has_own_matrices or has_data_matrix)
     fits_cache = lanes == 1 or profile.footprint * _VECTOR_WIDTH <= 8 * _CACHE_BYTES
-    if profile.is_simple and fits_cache and (is_small or fills_rows):
-        most = max(min(_CALL_WORK // 16 // (profile.work * _VECTOR_WIDTH), 128), 1)
-        tiles = min(
-            next((count for count, up_to in ((1, 1), (4, 4), (16, 96)) if share <= up_to * _VECTOR_WIDTH), 128), most
-        )
-        is_one = profile.equations <= _SMALL_PROGRAM
-        return Strategy(
-            1 if lanes == 1 else _VECTOR_WIDTH, tiles, elementwise=True, one_kernel=is_one, eager=profile.work > 128
-        )
+    if is_simple and fits_cache and (is_small or fills_rows):
+        return _across_lanes(profile, lanes, share)
     is_heavy = profile.footprint >= profile.equations * _OPERATION_BYTES // 32
-    if profile.is_simple and has_own_matrices and has_data_matrix and is_heavy and not has_minibatches:
+    if is_simple and has_own_matrices and has_data_matrix and is_heavy:
         # One lane fills the vectors by itself, and the rewrite keeps the data's transposes out of the loop.
         tiles = _even(share, 16 if profile.footprint <= _CACHE_BYTES else 1)
         return Strategy(1, tiles, elementwise=True, rewrites=_CPU_RULES, library=True)
     width = _power_of_two(min(2 * share - 1, _CACHE_BYTES // profile.footprint, 1024))
     if has_own_matrices or has_minibatches or profile.has_convolution or width < 32:
-        # Take enough lanes for each operation to repay its launch.
-        width = _even(share, _power_of_two(min(_OPERATION_BYTES * profile.equations // profile.footprint, 256)))
-        # Dropout's masks and a convolution's patches would have to be transposed.
-        is_narrow = (
-            0 < profile.widest_layer <= _NARROW_LAYER and profile.largest_draw <= 256 and not profile.has_convolution
-        )
-        if max(profile.lane_product, profile.data_product) > _LARGE_PRODUCT:
-            width = 1
-        elif not (has_own_matrices or has_minibatches):  # Such runs end at very different steps.
-            width = min(width, _even(share, 8))
-        return Strategy(width, rows_last=is_narrow, rewrites=_CPU_RULES, library=True)
-    if profile.is_simple:
+        return _in_products(profile, share, is_network=has_own_matrices or has_minibatches)
+    if is_simple:
         return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
     return Strategy(width // 4, rewrites=_CPU_RULES)
+
+
+def _across_lanes(profile: Profile, lanes: int, share: int) -> Strategy:
+    # Few counts of tiles mean few compilations, and a call must stay short.
+    tiles = next((count for count, up_to in ((1, 1), (4, 4), (16, 96)) if share <= up_to * _VECTOR_WIDTH), 128)
+    tiles = max(min(tiles, _CALL_WORK // 16 // (profile.work * _VECTOR_WIDTH)), 1)
+    width, is_one = 1 if lanes == 1 else _VECTOR_WIDTH, profile.equations <= _SMALL_PROGRAM
+    return Strategy(width, tiles, elementwise=True, one_kernel=is_one, eager=profile.work > 128)
+
+
+def _in_products(profile: Profile, share: int, is_network: bool) -> Strategy:
+    """Take enough lanes for each operation to repay its launch; fewer for fits, which end at very different steps."""
+    most = _power_of_two(min(_OPERATION_BYTES * profile.equations // profile.footprint, 256 if is_network else 8))
+    width = 1 if max(profile.lane_product, profile.data_product) > _LARGE_PRODUCT else _even(share, most)
+    would_transpose = profile.largest_draw > 256 or profile.has_convolution  # Dropout's masks, or the patches.
+    is_narrow = 0 < profile.widest_layer <= _NARROW_LAYER and not would_transpose
+    return Strategy(width, rows_last=is_narrow, rewrites=_CPU_RULES, library=True)
 
 
 def _for_gpu(profile: Profile, share: int, free_bytes: int, has_minibatches: bool) -> Strategy:
@@ -126,9 +122,8 @@ def _for_gpu(profile: Profile, share: int, free_bytes: int, has_minibatches: boo
     if size and size[0] <= _WINDOW_NUMBERS and size[1] <= _WINDOW_WORK:
         block = _even(profile.sync_period or _WINDOW_STEPS, _WINDOW_STEPS)
         return Strategy(width, block=block, window=True, on_gpu=True)
-    tiles, width = (
-        (_even(share, min(width, 16)), 1) if profile.has_convolution else (1, width)
-    )  # Batched, they are slow.
+    # Batched convolutions are slow, so those lanes go in turn.
+    tiles, width = (_even(share, min(width, 16)), 1) if profile.has_convolution else (1, width)
     # A GPU copies each loop condition to the host and waits, so steps go in blocks.
     block = 1 if profile.has_loop else _even(profile.sync_period or _BLOCK_STEPS, _BLOCK_STEPS)
     unroll = 4 if has_minibatches and profile.equations <= _SMALL_PROGRAM else 1
