@@ -132,3 +132,25 @@ def test_wrong_streams():
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             wrong()
+
+
+@pytest.mark.parametrize("at", [1, 4, 5, 6, 13])
+def test_a_bad_item_ends_the_runs_with_their_work_and_is_named(at):
+    good = [batch for batch in BATCHES if len(batch) == 4]
+    items = [*good[:at], np.full(4, np.nan), *good]
+    runs = sweep(batch_mean, 0, args=stream(items), optimizer=optax.adam, learning_rate=[0.1, 0.2])
+    assert (runs.status == Status.DIVERGED).all() and f"item {at} of the stream" in runs[0].message
+    assert runs.params == approx([_by_hand(rate, good[: at - 1]) for rate in (0.1, 0.2)], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "call", [{"max_steps": 7, "optimizer": optax.adam(0.1)}, {"optimizer": optax.apply_if_finite(optax.adam(0.1), 3)}]
+)
+def test_a_bad_item_that_is_not_trained_on_does_not_judge_the_run(call):
+    result = minimize(batch_mean, 0, args=stream([*BATCHES[:7], np.full(4, np.nan)]), **call)
+    assert result.params == approx(_by_hand(0.1, BATCHES[:7]), rel=1e-4) and np.isfinite(result.loss)
+
+
+def test_an_empty_item_is_skipped():
+    result = minimize(batch_mean, 0, args=stream([*BATCHES[:3], np.zeros(0)]), optimizer=optax.adam(0.1))
+    assert result.status == Status.STOPPED and result.params == approx(_by_hand(0.1, BATCHES[:3]), rel=1e-4)

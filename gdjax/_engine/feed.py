@@ -68,7 +68,8 @@ class Feed:
             if isinstance(ready, BaseException):
                 raise ready
             if ready is not None:
-                if not self.end or shapes(ready[0]) == shapes(self.usual):
+                self.first: Window = self.first if self.end else ready[0]
+                if shapes(ready[0]) == shapes(self.first):
                     self.usual: Window = ready[0]  # The latest window whose items are shaped like the first.
                 self.window, self.end = ready
         return step < self.end
@@ -78,7 +79,7 @@ class Feed:
         ending: BaseException | None = None
         kinds: list[_Kind] = []
         try:
-            for step, item in enumerate(itertools.islice(loader.source, max_steps + 1)):
+            for step, item in enumerate(itertools.islice(filter(_has_rows, loader.source), max_steps + 1)):
                 treedef = block.treedef if block else jax.tree.structure(with_arrays("stream", item))
                 leaves = _arrays(item, treedef, step)
                 if (kind := [(leaf.shape, leaf.dtype) for leaf in leaves]) not in kinds:
@@ -134,11 +135,19 @@ class _Block:
         return Window(self.treedef.unflatten(self._columns), *(as_leaf(np.int32(step)) for step in steps))
 
 
+def _has_rows(item: object) -> bool:
+    """Slicing one past the end makes an empty batch, whose mean is NaN."""
+    return not (leaves := jax.tree.leaves(item)) or not all(0 in getattr(leaf, "shape", ()) for leaf in leaves)
+
+
 def _arrays(item: object, treedef: PyTreeDef, step: int) -> list[np.ndarray]:
     try:
         leaves = [as_array("stream", leaf) for leaf in treedef.flatten_up_to(item)]
     except ValueError as error:
         raise ValueError(f"args: item {step} of the stream does not have the structure of the first.") from error
     if not leaves or not all(is_array(leaf) and not is_key(leaf) for leaf in leaves):
-        raise TypeError(f"args: item {step} of the stream must hold only numbers and arrays. For keys, use gdjax.keys.")
+        raise TypeError(
+            f"args: item {step} of the stream must hold only numbers and arrays. "
+            "Leave out text such as file names, and use gdjax.keys for PRNG keys."
+        )
     return list(map(np.asarray, leaves))

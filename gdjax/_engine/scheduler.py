@@ -23,6 +23,7 @@ from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor, Summary
 from gdjax._engine.prune import Halving
 from gdjax._engine.rows import RowBuffer
+from gdjax._inputs import checks
 from gdjax._inputs.data import Window
 from gdjax._lowering.compiled import Stage
 
@@ -109,14 +110,7 @@ class Scheduler:
 
     def report(self) -> tuple[Report, Log | None]:
         """The report on all lanes, in the grid's order, and their history."""
-        if self.feed:  # All runs are judged on one item: the next that any would have used.
-            step = min(
-                self._now(), max(self.peers.numbers("last", max(int(batch.step.max()) for batch in self.batches)))
-            )
-            self._fetch(step - 1)
-            self._show(self.feed.usual.only(step))
-        mine = [part for group in self.groups for part in self.run(group, "finish", group.finish)]
-        report = in_lane_order(self.gather("report", mine))[1]
+        report = self._judge_on_one_item(self.feed) if self.feed else self._finish()
         if report.end is None:
             return report, None
         return report, Log(*concatenate(self.gather("rows", list(filter(None, [self.rows.contents()])))), report.end)
@@ -155,6 +149,26 @@ class Scheduler:
             collections.deque(queue, 0)  # After an error, the helpers take no further batch.
             wait(helpers)
         return results + [result for helper in helpers for result in helper.result()]
+
+    def _finish(self) -> Report:
+        mine = [part for group in self.groups for part in self.run(group, "finish", group.finish)]
+        return in_lane_order(self.gather("report", mine))[1]
+
+    def _judge_on_one_item(self, feed: Feed) -> Report:
+        """That is the next that any run would have used. If it has no finite loss at any point, an earlier one."""
+        last = max(self.peers.numbers("last", max(int(batch.step.max()) for batch in self.batches)))
+        step, tried = min(self._now(), last), []
+        self._fetch(step - 1)
+        for window in (feed.usual.only(step), feed.usual.only(step - 1), feed.first.only(0)):
+            self._show(window)
+            report = self._finish()
+            lost = np.sum((STATUS_OF[report.cause] == Status.INVALID_START) | ~np.isfinite(report.loss))
+            tried.append((lost, report))
+            if not lost:
+                break
+        lost, report = min(tried, key=lambda attempt: attempt[0])
+        met_it = (lost < tried[0][0]) & (report.steps + 1 >= step)
+        return report._replace(evidence=report.evidence | {"bad_item": checks.as_leaf(np.where(met_it, step, 0))})
 
     def _now(self) -> int:
         """The step of the live lane that is furthest behind, or `max_steps` if there is none."""

@@ -21,6 +21,10 @@ _NAN_IN_ARGS = (
     "The {} at the start is not finite, and args holds NaN. Drop or fill the missing values beforehand: "
     "inside fun, jnp.nanmean and jnp.where keep them out of the loss, but not out of its gradient."
 )
+_BAD_ITEM = (
+    "On item {:,} of the stream the loss or gradient is not finite, at the start's parameters too, so the result holds "
+    "the last finite point. Mend that item, or wrap the optimizer in optax.apply_if_finite to skip such steps."
+)
 _FIXED = {
     Cause.RUNNING: "Still running.",
     Cause.BAD_START: "The start is not finite: x0, or its projection, holds NaN or inf.",
@@ -61,6 +65,8 @@ def explain(result: "Result") -> str:
     cause = Cause(int(result.cause))
     if cause in (Cause.BAD_LOSS, Cause.BAD_GRADIENT) and result.evidence.get("nan_in_args"):
         return _NAN_IN_ARGS.format("loss" if cause == Cause.BAD_LOSS else "gradient")
+    if cause == Cause.NON_FINITE and (item := int(result.evidence.get("bad_item", 0))):
+        return _BAD_ITEM.format(item)
     if cause in _FIXED:
         return _FIXED[cause]
     if cause == Cause.BUDGET:
