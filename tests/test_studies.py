@@ -1,5 +1,7 @@
 """Sweeps as tables of runs: joining, selecting, seeds, and parts that carry on by themselves."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,3 +185,46 @@ def test_curves_in_xarray_keep_to_the_stride():
     data = sweep(bowl, 1, learning_rate=[0.25, 0.5], stop=stop.grad_norm(2**-8), record=record).to_xarray()
     np.testing.assert_equal(data["x_curve"].values, [[1, 2**-4, 2**-8, 2**-9], [1, np.nan, np.nan, np.nan]])
     assert data["step"].values.tolist() == [0, 4, 8, 9] and data["x"].values.tolist() == [2**-9, 0]
+
+
+def test_an_index_keeps_the_setting_that_it_takes_out_of_the_shape():
+    runs = _grid([0.125, 0.25])
+    assert concat([runs[:, 1], runs[:, 0]]).select(learning_rate=0.25).loss == approx([0.25, 1])
+
+
+def test_parts_with_one_label_must_be_of_one_problem():
+    def part(rate, scale=1.0, rule=optax.sgd):
+        runs = sweep(lambda x, c: c * x**2, 1, args=scale, optimizer=over({"a": rule}), learning_rate=[rate], **STEP)
+        return concat({8: runs}, "width")
+
+    assert concat([part(0.1), part(0.2)]).loss.size == 2
+    for other, name in ((part(0.2, scale=2.0), "args"), (part(0.2, rule=optax.adam), "optimizer")):
+        with pytest.raises(ValueError, match=f"differ in {name}"):
+            concat([part(0.1), other])
+
+
+def test_a_labelled_part_resumes_and_checks_its_starts():
+    study = concat({size: _grid([0.125, 0.25], size=size) for size in (2, 3)}, "size")
+    longer = _grid([0.125, 0.25], size=3, max_steps=2, resume=study.select(size=3))
+    assert longer.loss == approx(3 * np.outer([1, 4], [0.75**4, 0.5**4]))
+    with pytest.raises(ValueError, match="x0 differs"):
+        _grid([0.125, 0.25], (1.0, 3.0), size=3, max_steps=2, resume=study.select(size=3))
+
+
+def test_starts_that_cannot_be_compared_are_not_taken_for_the_same(tmp_path):
+    class Model(NamedTuple):
+        w: jax.Array
+
+    def part(seeds, rate):
+        return sweep(lambda model: model.w**2, over(Model(jnp.array(seeds)), "seed"), learning_rate=[rate], **STEP)
+
+    part([1.0, 2.0], 0.1).save(tmp_path / "runs.npz")
+    with pytest.raises(ValueError, match="like="):
+        concat([gdjax.load(tmp_path / "runs.npz"), part([3.0, 4.0], 0.2)])
+
+
+@pytest.mark.parametrize("keys", [(True, False), (None, 0.5), ((8, 2), (4,))])
+def test_select_finds_the_keys_that_concat_was_given(keys):
+    study = concat({key: _grid([0.25], [seed]) for key, seed in zip(keys, (1.0, 2.0), strict=True)}, "kind")
+    assert [study.select(kind=key).loss.item() for key in keys] == approx([0.25, 1])
+    assert study.select(kind=list(keys)).loss.size == 2

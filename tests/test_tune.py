@@ -82,3 +82,19 @@ def test_nothing_to_tune():
     assert (tune(_valley, np.full(3, np.nan), args=1.0, **CALL).status == Status.INVALID_START).all()
     with pytest.raises(TypeError, match="one number"):
         tune(_valley, np.ones(3), learning_rate=[0.1, 0.2])
+
+
+def test_the_checkpoint_keeps_the_runs_that_a_later_call_does_not_reach(tmp_path):
+    def search(names, **more):
+        rules = gdjax.over({name: getattr(optax, name) for name in names})
+        gdjax.tune(lambda x: (x - 1) ** 2, 0, optimizer=rules, stop=None, checkpoint=tmp_path / "runs.npz", **more)
+        table = gdjax.load(tmp_path / "runs.npz").to_pandas()
+        return set(zip(table.optimizer, table.learning_rate, strict=True))
+
+    first = search(["sgd", "adam"], max_steps=16)
+    assert first < search(["sgd", "rmsprop"], max_steps=16) <= search(["sgd"], max_steps=200)
+
+
+def test_a_grid_of_rates_is_refused():
+    with pytest.raises(TypeError, match="one number"):
+        gdjax.tune(abs, 1, learning_rate=np.array([0.1, 1]))

@@ -1,19 +1,25 @@
 """Joining sweeps into one study."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 
 from gdjax._engine import call_record
+from gdjax._inputs.axes import is_plain
 from gdjax._results import joining, ragged, settings
 from gdjax._results.joining import Table
+from gdjax._results.pieces import Checkpoint, Piece
 from gdjax._results.result import Outcome, Result
 from gdjax._results.runs import Sweep
 from gdjax._tracing.trees import is_traced
 
+Key = TypeVar("Key", bound=Hashable)
 
-def concat(parts: Sequence[Sweep] | Mapping[Hashable, Sweep | Result], name: str | None = None) -> Sweep:
+_MEND = "To keep them apart, give them labels, as in concat({'a': first, 'b': second}, 'variant')."
+
+
+def concat(parts: Sequence[Sweep] | Mapping[Key, Sweep | Result], name: str | None = None) -> Sweep:
     """Join the runs of several sweeps. They form a grid if their settings do, and otherwise a flat list.
 
     >>> import gdjax
@@ -42,12 +48,14 @@ def concat(parts: Sequence[Sweep] | Mapping[Hashable, Sweep | Result], name: str
     _check_fields(tables)
     if isinstance(parts, Mapping) and name is not None:
         tables = [_labelled(table, name, _labels(list(parts)), at) for at, table in enumerate(tables)]
+        table = joining.join(tables, by_position=True)
     else:
-        _check_one_problem(items, tables)
-    table = joining.join(tables, by_position=is_labelled)
+        _check_axes(tables)
+        table = joining.join(tables, by_position=False)
+        _check_one_problem(tables, table)
     pinned = [axis for item in items if isinstance(item, Sweep) for axis in settings.pinned(item)]
     runs = Sweep.of(joining.arrange(table, np.arange(table.size), pinned))
-    numbers = settings.number_rows(list(table.places.values()), table.size)
+    numbers = table.numbers
     if (twice := np.bincount(numbers)[numbers] > 1).any():
         run = Sweep.of(joining.arrange(table, np.flatnonzero(twice)[:1]))
         raise ValueError(
@@ -70,17 +78,37 @@ def _check_fields(tables: list[Table]) -> None:
             raise ValueError(f"concat: the sweeps differ in {argument}, so their runs cannot be compared.")
 
 
-def _check_one_problem(sweeps: list[Sweep | Result], tables: list[Table]) -> None:
-    mend = "To keep them apart, give them labels, as in concat({'a': first, 'b': second}, 'variant')."
+def _check_axes(tables: list[Table]) -> None:
     names = [sorted(name for members in table.settings.values() for name in members) for table in tables]
     if any(found != names[0] for found in names):
-        raise ValueError(f"concat: the sweeps vary different settings, {names}. {mend}")
-    roles = {role for _, role in getattr(sweeps[0], "roles", ())}
-    # Runs that carry a label from an earlier concat are known to differ.
-    known = [runs.checkpoint["pieces"][0] for runs in sweeps if runs.checkpoint and "concat" not in roles]
-    for other in known[1:]:
-        if argument := call_record.between_calls(known[0], other, but_optimizers="optimizer" in roles):
-            raise ValueError(f"concat: the sweeps differ in {argument}, which no axis shows. {mend}")
+        raise ValueError(f"concat: the sweeps vary different settings, {names}. {_MEND}")
+
+
+def _check_one_problem(tables: list[Table], joined: Table) -> None:
+    """Only runs with different labels from an earlier `concat` may differ in what no axis shows."""
+    roles = cast(tuple[tuple[str, str], ...], joined.fields["roles"])
+
+    def place(run: int, role: str) -> tuple[int, ...]:
+        axes = (axis for axis, members in joined.settings.items() if any((name, role) in roles for name in members))
+        return tuple(joined.places[axis][run] for axis in axes)
+
+    seen: dict[tuple[int, ...], dict[tuple[int, ...], Piece]] = {}
+    for table, first in zip(tables, np.cumsum([0, *(table.size for table in tables)]), strict=False):
+        checkpoint = cast(Checkpoint | None, table.fields["checkpoint"])
+        for piece in checkpoint["pieces"] if checkpoint else []:
+            label, optimizer = (place(first + piece["runs"][0], role) for role in ("concat", "optimizer"))
+            known = seen.setdefault(label, {})
+            other = known.get(optimizer) or next(iter(known.values()), None)
+            if other and (argument := call_record.between_calls(other, piece, but_optimizers=optimizer not in known)):
+                raise ValueError(f"concat: the sweeps differ in {argument}, which no axis shows. {_MEND}")
+            known.setdefault(optimizer, piece)
+    for axis, members in joined.settings.items():
+        parts = [table.settings[axis][axis] for table in tables if axis in table.settings]
+        if is_plain(members[axis]) and not all(map(is_plain, parts)) and "concat" not in dict(roles).values():
+            raise ValueError(
+                f"concat: the values on the axis {axis} differ in structure, so it cannot tell which are the same. "
+                f"If a sweep came from a file, load it with like=. {_MEND}"
+            )
 
 
 def _labels(keys: list[Hashable]) -> np.ndarray | list[str]:

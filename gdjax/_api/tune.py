@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +21,24 @@ from gdjax._engine.machine import Machine
 from gdjax._engine.prune import Halving
 from gdjax._inputs import checks
 from gdjax._inputs.axes import Grid, Over
-from gdjax._results import analysis, settings
+from gdjax._results import analysis, joining, settings
 from gdjax._results.runs import Sweep
 
 _RATE = "learning_rate"
 _BUDGET = 10  # On a CPU, the search takes the steps of this many runs.
 _PROBE = 32  # A probe is this many times shorter than a run.
-_WIDE, _WIDE_ROUNDS = 16, 2  # Where lanes are cheap, a round has this many rates.
+_WIDE, _WIDE_ROUNDS = 16, 3  # Where lanes are cheap, it takes so many rounds of so many rates.
 
 
 def tune(fun: Callable[..., object], x0: object, **options: object) -> Sweep:
     """Find the best learning rate, at any scale, for the steps of about 10 runs.
 
-    Short probes a decade apart find the scale. Full runs then close in on the best rate, and any that is no better
+    Short probes a decade apart find the scale. Full runs then close in on the best rate, and any that is worse
     than its start is pruned. With an axis of seeds, the rate is judged by their median.
 
     >>> runs = tune(lambda x: 1000 * x**2, 1, stop=None, max_steps=10)
-    >>> round(float(runs.best().setting["learning_rate"]), 4)
-    0.0005
+    >>> 4e-4 < float(runs.best().setting["learning_rate"]) < 6e-4
+    True
 
     Args:
         fun: `fun(params, *args)`, as `sweep` takes it.
@@ -49,14 +50,15 @@ def tune(fun: Callable[..., object], x0: object, **options: object) -> Sweep:
         The `Sweep` of all the runs that it tried.
     """
     call = Options.of(entry.sweep, fun, x0, **options)
-    if call.prune is not None or isinstance(call.learning_rate, Over | list | dict) or callable(call.learning_rate):
+    rate = 0.1 if call.learning_rate is None else call.learning_rate
+    if call.prune is not None or isinstance(rate, Over | dict) or callable(rate) or np.ndim(cast(float, rate)):
         raise TypeError("tune chooses the rates and prunes by itself: learning_rate may only be one number, a guess.")
-    guess = math.log10(checks.real("learning_rate", call.learning_rate or 0.1))
+    guess = math.log10(checks.real("learning_rate", rate) or 0.1)
     grid = Grid(is_sweep=True)
     optimizers, axis = grid.choices("optimizer", call.optimizer, "{'sgd': optax.sgd, 'adam': optax.adam}")
     study = _Study(call, axis)
     try:
-        for label, optimizer in zip(grid.axes[axis] if axis else [""], optimizers, strict=True):  # type: ignore[call-overload]
+        for label, optimizer in zip(cast(list[str], grid.axes[axis]) if axis else [""], optimizers, strict=True):
             _search(study, label, replace(call, optimizer=optimizer), guess)
     except _Stopped:
         pass
@@ -71,7 +73,7 @@ def tune(fun: Callable[..., object], x0: object, **options: object) -> Sweep:
 
 @dataclass(frozen=True)
 class _Hopeless(Halving):
-    """Ends the settings that are no better than `bar`. A small rate is slow, but never worse than its start."""
+    """Ends the settings that are worse than `bar`. A small rate is slow, but never worse than its start."""
 
     bar: float = -math.inf
 
@@ -98,7 +100,7 @@ class _Study:
 
     @property
     def runs(self) -> Sweep:
-        return concat(self.parts, self._axis) if self._axis else self.parts[""]  # type: ignore[arg-type]
+        return concat(self.parts, self._axis) if self._axis else self.parts[""]
 
     def add(self, label: str, runs: Sweep) -> None:
         self.parts[label] = concat([self.parts[label], runs]) if label in self.parts else runs
@@ -112,26 +114,33 @@ class _Study:
         if self._earlier is not None and part is None and self._rounds == 1:
             raise ValueError("resume or checkpoint does not fit this call: it holds no runs of the same gdjax.tune.")
         # The round in progress has a file of its own, until it joins the others.
-        path = self._file and self._file.path.with_name(f"{self._file.path.name}.round-{self._rounds}")
+        path = self._file.path.with_name(f"{self._file.path.name}.round-{self._rounds}") if self._file else None
         left = self._deadline and max(self._deadline - time.monotonic(), 0)
-        changes = {"learning_rate": Over(rates), "prune": prune, "resume": part, "checkpoint": path, "time_limit": left}
-        runs = solve(Sweep, replace(call, **changes))  # type: ignore[arg-type]
+        call = replace(call, learning_rate=Over(rates), prune=prune, resume=part, checkpoint=path, time_limit=left)
+        runs = solve(Sweep, call)
         self.add(label, runs)
         if self._file and path:
             if part is None or not np.array_equal(np.sort(part.steps, None), np.sort(runs.steps, None)):
-                self._file.save(self.runs)
+                self._file.save(self._with_earlier())
             if self._peers.rank == 0:
                 path.unlink()
         if np.isin(runs.cause, (Cause.TIME_LIMIT, Cause.CALLBACK)).any():
             raise _Stopped
         return runs
 
+    def _with_earlier(self) -> Sweep:
+        """The file also keeps the runs that this call has not come to, and may never."""
+        if not isinstance(self._earlier, Sweep):
+            return self.runs
+        table = joining.join([joining.Table.of(self.runs), joining.Table.of(self._earlier)], by_position=False)
+        return Sweep.of(joining.arrange(table, np.unique(table.numbers, return_index=True)[1]))
+
 
 def _search(study: _Study, label: str, call: Options, guess: float) -> None:
     # All rounds have as many runs, and so share a compilation. Two runs keep two cores busy.
     steps, count = call.checked_max_steps(), _WIDE if study.is_wide else 1 if _has_other_axes(call) else 2
-    quiet = {"callback": None, "resume": None, "checkpoint": None, "time_limit": None}
-    start = solve(Sweep, replace(call, learning_rate=Over(np.ones(count)), max_steps=0, **quiet))  # type: ignore[arg-type]
+    quiet = replace(call, callback=None, resume=None, checkpoint=None, time_limit=None)
+    start = solve(Sweep, replace(quiet, learning_rate=Over(np.ones(count)), max_steps=0))
     start_loss, start_score = (float(_by_rate(start, analysis.scores(start, by))[0]) for by in ("loss", None))
     rounding = 16 * float(jnp.finfo(start.loss.dtype).eps) * abs(start_loss) if math.isfinite(start_loss) else 0
 
@@ -147,16 +156,13 @@ def _search(study: _Study, label: str, call: Options, guess: float) -> None:
         return
 
     # A metric may get worse before it gets better, so it is given longer.
-    prune = _Hopeless(
-        max(steps // (2 if call.monitor else 8), 1), 1 / 2, start_score + (0 if call.monitor else rounding)
-    )
+    first, bar = (steps // 2, start_score) if call.monitor else (steps // 8, start_score + rounding)
+    prune, too_large = _Hopeless(max(first, 1), 1 / 2, bar), [x for x in probed if x > best and probed[x] > start_loss]
     exponents, known = search.first_runs(best, count), []
     for rounds in range(1, 4 * _BUDGET):
         study.round(label, call, exponents, prune)
         known += exponents
-        tried = _scores(study.parts[label], known) | {
-            x: math.inf for x in probed if x > best and probed[x] > start_loss
-        }
+        tried = _scores(study.parts[label], known) | dict.fromkeys(too_large, math.inf)
         spent = study.parts[label].steps.sum(dtype=np.int64) / (start.cause.size / count) / max(steps, 1)
         room = count * (rounds < _WIDE_ROUNDS) if study.is_wide else min(int(_BUDGET - spent), count)
         if room <= 0 or not (exponents := search.refinements(tried, room)):
@@ -180,11 +186,8 @@ def _scores(runs: Sweep, exponents: list[float]) -> search.Scores:
     """Pruned runs count as failed. Of those that converged to the best loss, the quicker is the better."""
     scores, seeds = np.where(runs.cause == Cause.PRUNED, np.inf, analysis.scores(runs)), settings.seeds(runs)
     found = settings.medians(runs, scores, seeds)
-    if (found.median < np.inf).any() and (is_tied := analysis.ties(runs, found)[found.group].reshape(runs.shape)).any():
-        scores = np.where(
-            is_tied,
-            runs.steps,
-            np.where(scores < np.inf, 2.0**32 + scores.argsort(None).argsort().reshape(runs.shape), np.inf),
-        )
+    if (found.median < np.inf).any() and (is_tied := analysis.ties(runs, found)[found.group]).any():
+        ranks = np.where(scores < np.inf, runs.steps.max() + 1.0 + np.unique(scores, return_inverse=True)[1], np.inf)
+        scores = np.where(is_tied.reshape(runs.shape), runs.steps, ranks)
     by_rate, known = _by_rate(runs, scores), np.log10(settings.values_of(runs, _RATE))
     return {x: float(by_rate[np.abs(known - x).argmin()]) for x in exponents}

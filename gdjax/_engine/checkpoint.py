@@ -17,7 +17,7 @@ from gdjax._engine.call_record import CallRecord
 from gdjax._engine.group import Group
 from gdjax._engine.rows import RowBuffer
 from gdjax._engine.scheduler import Scheduler
-from gdjax._inputs.axes import Grid, is_labels, is_scalars
+from gdjax._inputs.axes import Grid, is_labels, is_plain, is_scalars
 from gdjax._results import curves, format_1
 from gdjax._results.pieces import Checkpoint, Piece
 from gdjax._results.result import Outcome
@@ -135,7 +135,7 @@ class Keeper:
                 piece = format_1.under_the_new_default(piece) if call["stop rules"] == "at_minimum" else piece
             argument = call_record.difference_in_values(piece["values"], self._values(piece["runs"]))
             argument = argument or call_record.difference(piece["call"], call)
-            _require(argument is None, f"{argument} differs")
+            _require(argument is None, f"{'schedule or ' * (argument == 'optimizer')}{argument} differs")
             found.append(piece)
         return found
 
@@ -146,6 +146,8 @@ def _check_axes(earlier: Outcome, grid: Grid, is_whole: bool) -> None:
     is_same_grid = earlier.shape == grid.shape and list(axes) == list(grid.axes)
     _require(is_same_grid or (earlier.cause.size == grid.size and not is_whole), "the axes differ")
     for name, values in grid.axes.items() if is_same_grid else ():
+        if is_scalars(axes[name]) and not is_plain(values) and not is_whole:
+            continue  # `concat` has numbered the models or keys.
         is_same = axes[name] == values if is_labels(values) else _same_values(axes[name], values)
         _require(is_same, f"the values on the axis {name} differ")
 

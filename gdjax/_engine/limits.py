@@ -10,7 +10,7 @@ from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # At its peak, the host holds this many copies of a lane's state, and this many more bytes of its report and indices.
-_STATE_COPIES, _LANE_BYTES = 3, 150
+_STATE_COPIES, _LANE_BYTES = 4, 150
 
 
 def host_bytes() -> float:

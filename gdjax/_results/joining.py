@@ -24,6 +24,11 @@ class Table(NamedTuple):
     places: dict[str, np.ndarray]
     size: int
 
+    @property
+    def numbers(self) -> np.ndarray:
+        """A number for each run, which those with the same settings share."""
+        return settings.number_rows(list(self.places.values()), self.size)
+
     @classmethod
     def of(cls, runs: Outcome) -> "Table":
         """A `Result` is a table of one run, with no settings."""
@@ -64,6 +69,9 @@ def select(runs: "Sweep", wanted: Mapping[str, object]) -> dict[str, object]:
     table, is_chosen, pinned = Table.of(runs), np.ones(runs.cause.size, bool), settings.pinned(runs)
     for name, given in wanted.items():
         axis, values, is_wanted = settings.axis_of(runs, name), settings.values_of(runs, name), np.array(False)
+        if is_labels(values):  # `concat` keeps keys such as True or (8, 2) as text.
+            is_several = isinstance(given, list | tuple | np.ndarray) and str(given) not in values
+            given = list(map(str, cast(list[object], given))) if is_several else str(given)
         at = table.places[axis]
         choices = np.asarray(values) if is_plain(values) else np.arange(at.max() + 1)
         for value in np.ravel(np.array(given, object)):

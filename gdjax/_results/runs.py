@@ -98,7 +98,11 @@ class Sweep(Outcome):
                 return Sweep.of(
                     fields | {"settings": self.settings, "places": {a: at[full] for a, at in self.places.items()}}
                 )
-            kept = {a: {n: settings.along(v, at) for n, v in self.settings[a].items()} for a, at in slices.items()}
+            # An axis that leaves the shape stays a setting, as after `select`.
+            ranges = {
+                a: at if isinstance(at, slice) else np.array([at]) for a, at in place.items() if not is_traced(at)
+            }
+            kept = {a: {n: settings.along(v, at) for n, v in self.settings[a].items()} for a, at in ranges.items()}
             kept = {a: kept.get(a, members) for a, members in self.settings.items() if a in kept or a not in place}
             return Sweep.of(fields | {"settings": kept, "places": None})
         if isinstance(self.curves, list):
