@@ -16,6 +16,7 @@ from gdjax.plot import _common as common
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
 _FAR_WORSE, _PRUNED = -1, -2  # These stand beside the statuses.
 _MARKS = {
@@ -79,7 +80,7 @@ def sweep(
     if second and min(len(runs.axes[axis]) for axis in (second, shown[x])) > _MOST_NUMBERED_LINES:
         _heat_map(ax, view, x, second)
     else:
-        _points(ax, view, x, others, repeats, label)
+        _lines(ax, view, x, others, repeats, label)
     ax.set(xlabel=common.plain(x), xscale=_axis_scale(runs, x))
     ax.autoscale_view(scaley=False)
     return ax
@@ -96,19 +97,32 @@ def _in_view(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
     return costs[np.isfinite(costs) & (is_sane if (is_sane & np.isfinite(costs)).any() else True)]
 
 
-def _points(ax: Axes, view: _View, x: str, others: list[str], repeats: list[str], label: str | None) -> None:
-    runs, found, sign = view.runs, view.found, view.sign
-    line_of, xs = settings.groups(runs, others)[found.typical], view.column(x)
+class _Points(NamedTuple):
+    """An entry for each point of a `_View`."""
+
+    x: np.ndarray
+    y: np.ndarray  # NaN where there is no value to show.
+    kind: np.ndarray  # The key of its mark.
+
+    @classmethod
+    def of(cls, view: _View, x: str) -> _Points:
+        runs, found = view.runs, view.found
+        kinds = np.select([analysis.far_worse(runs), runs.cause == Cause.PRUNED], [_FAR_WORSE, _PRUNED], runs.status)
+        kind = kinds.ravel()[found.typical]
+        is_shown = np.isfinite(found.median) & (kind != _PRUNED)
+        return cls(view.column(x), np.where(is_shown, view.sign * found.median, np.nan), kind)
+
+
+def _lines(ax: Axes, view: _View, x: str, others: list[str], repeats: list[str], label: str | None) -> None:
+    runs, found, points = view.runs, view.found, _Points.of(view, x)
+    line_of, is_shown = settings.groups(runs, others)[found.typical], ~np.isnan(points.y)
     if (count := line_of.max() + 1) > _MOST_LINES:
         raise ValueError(
             f"plot.sweep would draw {count} lines: select a part first, as in runs.select({others[0]}=...)."
         )
-    kinds = np.select([analysis.far_worse(runs), runs.cause == Cause.PRUNED], [_FAR_WORSE, _PRUNED], runs.status)
-    kinds = kinds.ravel()[found.typical]
-    is_shown = np.isfinite(found.median) & (kinds != _PRUNED)
     beside = [name for name in settings.shown(runs, [settings.axis_of(runs, x)]) if name != x]
     is_search = len(beside) > 0 and not set(beside) & set(others) and is_scalars(settings.values_of(runs, beside[0]))
-    frame, earlier = common.Frame(ax), len(ax.lines)
+    has_band, frame, earlier = found.sizes.max() > 1 and not is_search, common.Frame(ax), len(ax.lines)
     firsts = [int(found.typical[line_of == line][0]) for line in range(count)]
     # The first of the other axes goes by colour, and any further ones by dashes.
     _, examples, hue = np.unique(settings.groups(runs, others[:1])[firsts], return_index=True, return_inverse=True)
@@ -116,53 +130,54 @@ def _points(ax: Axes, view: _View, x: str, others: list[str], repeats: list[str]
     palette = common.colours(runs, [firsts[at] for at in examples], others[:1], earlier)
     styles, notes = common.dashes(runs, firsts, others[1:])
     entries: dict[str, Artist] = {}
-    stars = []
+    stars = {}
     for line, colour in enumerate(palette[at] for at in hue):
-        at = np.flatnonzero((line_of == line) & ~np.isnan(xs))
-        at = at[np.argsort(xs[at], kind="stable")]
-        joined, middle = at[kinds[at] != _PRUNED], np.where(is_shown, sign * found.median, np.nan)
-        ax.plot(xs[joined], middle[joined], color=colour, linestyle="" if is_search else styles[line])
+        at = np.flatnonzero((line_of == line) & ~np.isnan(points.x))
+        at = at[np.argsort(points.x[at], kind="stable")]
+        joined, fills = at[points.kind[at] != _PRUNED], None
+        ax.plot(points.x[joined], points.y[joined], color=colour, linestyle="" if is_search else styles[line])
+        if has_band:
+            _band(ax, view, points, joined, colour)
+        if is_search and count == 1:
+            fills = common.colour_bar(ax, beside[0], view.column(beside[0])).to_rgba(view.column(beside[0]))
+        _marks(ax, points, at, colour, fills, is_search, row=(earlier + line) % 5)
         if text := ", ".join(filter(None, [label, names[line] if count > 1 else None])):
             entries[text] = common.line(colour)
-        if found.sizes.max() > 1 and not is_search:
-            high = np.minimum(
-                found.high[joined], np.max(sign * view.values, initial=-np.inf) + np.abs(view.values).sum()
-            )
-            ax.fill_between(
-                xs[joined],
-                sign * found.low[joined],
-                sign * high,
-                is_shown[joined],
-                color=colour,
-                alpha=0.2,
-                linewidth=0,
-            )
-        shades = common.colour_bar(ax, beside[0], view.column(beside[0])) if is_search and count == 1 else None
-        for kind in np.unique(kinds[at]):
-            here, style = (
-                at[kinds[at] == kind],
-                {"marker": _MARKS[kind][1], "s": 24 if len(at) <= 64 or is_search else 4},
-            )
-            low, top = here[is_shown[here]], here[~is_shown[here]]
-            fill = colour if shades is None else shades.to_rgba(view.column(beside[0])[low])
-            ax.scatter(xs[low], middle[low], color=fill, zorder=3, **style | ({"marker": "o"} if is_search else {}))  # type: ignore[arg-type]
-            # A point with no value to show goes along the top.
-            height = np.full(len(top), 0.975 - 0.028 * ((earlier + line) % 5))
-            ax.scatter(xs[top], height, color=colour, transform=ax.get_xaxis_transform(), **style)  # type: ignore[arg-type]
         if is_shown[at].any():
-            stars.append((at[np.where(is_shown[at], found.median[at], np.inf).argmin()], colour))
-    if found.sizes.max() > 1 and not is_search:
+            stars[at[np.nanargmin(view.sign * points.y[at])]] = colour
+    if has_band:
         notes[common.band_label(found.sizes, repeats)] = common.band()
-    for kind in np.unique(kinds if len(set(kinds[is_shown])) > 1 and not is_search else kinds[~is_shown]):
-        notes[_MARKS[kind][0]] = common.marker(_MARKS[kind][1])
+    is_mixed = len(set(points.kind[is_shown])) > 1 and not is_search
+    notes |= {_MARKS[kind][0]: common.marker(_MARKS[kind][1]) for kind in np.unique(points.kind[is_mixed | ~is_shown])}
     if stars:
-        best = [point for point, _ in stars]
-        common.star(ax, xs[best], sign * found.median[best], [colour for _, colour in stars])
+        common.star(ax, points.x[list(stars)], points.y[list(stars)], list(stars.values()))
         notes["best median" if found.sizes.max() > 1 else "best run"] = common.marker("*", 11)
-    ax.update_datalim(np.c_[xs, xs][~np.isnan(xs)], updatey=False)  # Rates with no value to show belong in the view.
+    xs = points.x[~np.isnan(points.x)]
+    ax.update_datalim(np.c_[xs, xs], updatey=False)  # Rates with no value to show belong in the view.
     frame.fit(view.values, top=0.08 + 0.04 * min(earlier + count, 5) * (not is_shown.all()))
     ax.set_ylabel(view.title)
     common.legend(ax, entries, notes, title if count > 1 else None)
+
+
+def _band(ax: Axes, view: _View, points: _Points, at: np.ndarray, colour: ColorType) -> None:
+    """A run that failed takes the band beyond the view."""
+    beyond = np.max(view.sign * view.values, initial=-np.inf) + np.abs(view.values).sum()
+    low, high = view.sign * view.found.low[at], view.sign * np.minimum(view.found.high[at], beyond)
+    ax.fill_between(points.x[at], low, high, ~np.isnan(points.y[at]), color=colour, alpha=0.2, linewidth=0)
+
+
+def _marks(
+    ax: Axes, points: _Points, at: np.ndarray, colour: ColorType, fills: np.ndarray | None, is_search: bool, row: int
+) -> None:
+    """Points with no value to show go in a `row` along the top."""
+    size = 24 if len(at) <= 64 or is_search else 4
+    for kind in np.unique(points.kind[at]):
+        here, marker = at[points.kind[at] == kind], _MARKS[kind][1]
+        low, top = here[~np.isnan(points.y[here])], here[np.isnan(points.y[here])]
+        fill = colour if fills is None else fills[low]
+        ax.scatter(points.x[low], points.y[low], size, color=fill, marker="o" if is_search else marker, zorder=3)
+        height = np.full(len(top), 0.975 - 0.028 * row)
+        ax.scatter(points.x[top], height, size, color=colour, marker=marker, transform=ax.get_xaxis_transform())
 
 
 def _heat_map(ax: Axes, view: _View, x: str, y: str) -> None:
