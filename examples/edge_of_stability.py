@@ -18,9 +18,10 @@ def loss(p):
 record = gdjax.Record(every=50, metrics=lambda p: {"sharpness": gdjax.sharpness(loss, p)})
 runs = gdjax.sweep(loss, start, learning_rate=[0.65, 0.75, 0.85], stop=None, max_steps=3000, record=record)
 ax = gdjax.plot.curves(runs, "sharpness")
-for index, run in enumerate(runs):
+for run, line in zip(runs, list(ax.lines), strict=True):
     edge = 2 / run.setting["learning_rate"]
-    ax.axhline(edge, color=f"C{index}", linestyle=":")
+    ax.axhline(edge, color=line.get_color(), linestyle=":")
     print(f"2 / rate is {edge:.2f}, and the sharpness rose from {run.history.metrics['sharpness'][0]:.2f}", end=" ")
     print(f"to {run.history.metrics['sharpness'].max():.2f}")
+ax.set_title("Each dotted line is 2 / rate")
 ax.figure.savefig("edge_of_stability.png", dpi=130)
