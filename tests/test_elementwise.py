@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gdjax._lowering.elementwise import LanesLast, as_one_kernel
+from gdjax._lowering.elementwise import LanesLast
+from gdjax._lowering.one_kernel import as_one_kernel
 
 MATRIX = np.random.default_rng(0).normal(size=(12, 12)) / 3
 

@@ -96,7 +96,8 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_example(path, capsys):
+def test_example(path, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(path.parent)
     names = runpy.run_path(str(path), run_name="__main__")
     output = capsys.readouterr().out
     assert [text for text in EXPECTED[path.stem] if text not in output] == [], output

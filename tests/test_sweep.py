@@ -37,7 +37,8 @@ def test_indexing(grid):
     assert run.setting == {"start": 8, "c": 0, "learning_rate": 0.25} and run.history.loss.tolist() == [64, 16]
     part = grid[..., 1][1, :2]
     assert list(part.axes) == ["c"] and [float(run.params) for run in part] == [4, 6]
-    assert part.history.loss.tolist() == [[64, 16], [16, 4]] and part.best().setting == {"c": 4}
+    assert part.history.loss.tolist() == [[64, 16], [16, 4]]
+    assert part.best().setting == {"start": 8, "c": 4, "learning_rate": 0.25}
     for index in [2, (0, 0, 0, 0), "adam", grid.converged, slice(0)]:
         with pytest.raises(IndexError):
             grid[index]
