@@ -65,6 +65,14 @@ def measure(
     return timing.best_times(calls), {who: seconds for who, (_, seconds) in first.items()}
 
 
+def thinned(work: Workload | Network) -> Workload | Network:
+    """At most 64 runs. The GPU's one kernel is slow on a CPU, where thousands would take minutes."""
+    if isinstance(work, Network):
+        return work
+    starts, rates = jax.tree.map(lambda leaf: leaf[:8], work.starts), work.rates[:: -(len(work.rates) // -8)]
+    return work._replace(starts=starts, rates=rates)
+
+
 def quicker_loop(times: dict[str, float]) -> float:
     return min(times.get(loop, np.inf) for loop in LOOPS)
 
@@ -103,7 +111,7 @@ def main() -> None:
         parser.error(f"no workload begins with {options.names}")
     if options.gpu and not has_card:
         lines += ["There is no card, so the GPU's strategy runs on the CPU, and the times say nothing.", ""]
-        choose = strategy.choose
+        chosen, choose = {name: thinned(work) for name, work in chosen.items()}, strategy.choose
         strategy.choose = lambda profile, lanes, _, *rest: choose(profile, lanes, "gpu", *rest)
     others = [*(LOOPS[:2] if has_card else LOOPS[::2]), *([] if options.gpu else SOLVERS)]
     lines += [f"| workload | gdjax | best | first | {' | '.join(others)} |", "|" + " --- |" * (len(others) + 4)]
