@@ -42,7 +42,7 @@ def plan_of_gdjax(fun: Callable[..., Any], x0: Any, **options: Any) -> Plan:
     started = time.perf_counter()
     group = Group(prepare(Options.of(gdjax.sweep, fun, x0, **options), True, "gpu"), 0, machine)
     plan, period = group.plan, guarded.sync_period(group.problem) or (CHUNK if group.plan.window else 32)
-    program = group.programs.lower("advance", plan, h100.device()).compile(h100.OPTIONS)
+    program = group.programs.trace("advance", plan, h100.device()).lower().compile(h100.OPTIONS)
     seconds, passes = time.perf_counter() - started, (max(CHUNK // period, 1), -(-period // plan.block))
     kernels, waits = (count / (passes[0] * period * plan.tiles) for count in h100.launches(program, passes))
     ((run, rows), progress), _ = program.out_info

@@ -65,7 +65,7 @@ class Scheduler:
         for group in self.groups:
             group.deal()
             expected = [] if group.problem.has_minibatches else group.first_review
-            group.compile(["advance", *expected, "begin", "finish"], group.batches)  # The longest goes first.
+            group.compile(["begin", "advance", *expected, "finish"], group.batches)
             for rows in filter(None, self.run(group, "begin", group.begin)):
                 self.rows.append(*rows)
 

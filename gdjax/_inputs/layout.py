@@ -89,14 +89,12 @@ class Layout:
 
 def packed(params: Leaves, layout: Layout, labels: Sequence[int]) -> tuple[Leaves, Layout]:
     """Pack neighbouring small leaves that have the same type, axis and label."""
+    sizes = [example(leaf).size for leaf in params]
+    largest = min(max(sum(sizes) // 2, 1024), _LARGEST_TO_PACK)  # Nor does it pay for a leaf that is most of the model.
 
     def kind(index: int) -> Hashable:
         leaf = params[index]
-        return (
-            (leaf.dtype, getattr(leaf, "axis", None), labels[index])
-            if example(leaf).size <= _LARGEST_TO_PACK
-            else index
-        )
+        return (leaf.dtype, getattr(leaf, "axis", None), labels[index]) if sizes[index] <= largest else index
 
     runs = itertools.groupby(range(len(params)), kind)
     packing = Packing(tuple(tuple(example(params[index]).shape for index in run) for _, run in runs))

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from gdjax._descent import guarded
 from gdjax._descent.objective import STEP
 from gdjax._descent.run import Run
-from gdjax._lowering import window
+from gdjax._lowering import window, xla_options
 from gdjax._lowering.one_kernel import as_one_kernel
 from gdjax._lowering.profile import Profile
 from gdjax._lowering.strategy import Strategy
@@ -21,16 +21,8 @@ from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, byte_count, example
 
 Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish"]  # The methods of `Tile`.
-_Options = dict[str, str | int]
 
 CACHED_PROBLEMS = 32
-_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
-_WIDE_VECTORS: _Options = {"xla_cpu_prefer_vector_width": 512}
-# One kernel cannot call XLA's library fusions, and they are slow along lanes.
-_NO_LIBRARY: _Options = {_LIBRARY: ""}
-# Under JAX 0.12, the library's reductions take more memory with each round of a loop.
-_ONLY_PRODUCTS: _Options = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"}
-_LEVEL = "xla_backend_optimization_level"
 
 
 class Signature(NamedTuple):
@@ -70,6 +62,7 @@ class Programs:
         # Only leaves go in as arguments, since JAX's own caches would keep the problem's programs alive.
         fill, leaves = signature.definition.fill, (list(signature.per_lane), list(signature.shared))
         self.run, row = jax.eval_shape(lambda leaves, x0: guarded.start(fill(*leaves), x0), leaves, list(signature.x0))
+        self._has_minibatches = fill(*leaves).has_minibatches
         step = jax.make_jaxpr(lambda leaves, run: guarded.step(fill(*leaves), run))(leaves, self.run)
         differs = [True] * len(signature.per_lane) + [False] * len(signature.shared)
         differs += [leaf is not self.run.step for leaf in jax.tree.leaves(self.run)]
@@ -93,15 +86,21 @@ class Programs:
             return
         with ThreadPoolExecutor(2) as pool, precision(is_exact=True, platform=device.platform):
             # These are gdjax's own products. Each stage is compiled while the next is lowered.
-            futures = [pool.submit(_compile, self.lower(s, plan, device), _options(s, plan, device)) for s in missing]
+            futures = [pool.submit(self._compiler(stage, plan, device)) for stage in missing]
             for stage, future in zip(missing, futures, strict=True):
                 try:
                     self._compiled[stage, plan, device] = future.result()
                 except jax.errors.JaxRuntimeError:  # XLA drops options in time. Without them, the code is only slower.
                     plain = replace(plan, one_kernel=False)
-                    self._compiled[stage, plan, device] = self.lower(stage, plain, device).compile()
+                    self._compiled[stage, plan, device] = self.trace(stage, plain, device).lower().compile()
 
-    def lower(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Lowered:
+    def _compiler(self, stage: Stage, plan: Strategy, device: jax.Device) -> Callable[[], jax.stages.Compiled]:
+        traced, options = self.trace(stage, plan, device), {}
+        if device.platform == "cpu":
+            options = xla_options.for_cpu(stage, plan, traced.jaxpr.jaxpr, self._has_minibatches)
+        return functools.partial(traced.lower().compile, cast(dict[str, str | bool], options))
+
+    def trace(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Traced:
         def widen(leaf: ShapeDtypeStruct) -> ShapeDtypeStruct:
             return ShapeDtypeStruct((plan.capacity, *leaf.shape), leaf.dtype)
 
@@ -114,24 +113,10 @@ class Programs:
         fun = _over_tiles(getattr(Tile, stage), signature.definition, plan if stage == "advance" else plan.untiled())
         donated = (2,) if changes_state else ()
         program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)
-        return program.lower(list(signature.shared), per_lane, *inputs)
+        return program.trace(list(signature.shared), per_lane, *inputs)
 
 
 programs = functools.lru_cache(CACHED_PROBLEMS)(Programs)
-
-
-def _compile(lowered: jax.stages.Lowered, options: _Options) -> jax.stages.Compiled:
-    return lowered.compile(cast(dict[str, str | bool], options))
-
-
-def _options(stage: Stage, plan: Strategy, device: jax.Device) -> _Options:
-    if device.platform != "cpu":
-        return {}
-    options = _WIDE_VECTORS | (_ONLY_PRODUCTS if plan.library and not plan.one_kernel else _NO_LIBRARY)
-    if plan.brief_ends and (stage in ("begin", "finish") or (stage != "advance" and plan.capacity == 1)):
-        return options | {_LEVEL: 0}
-    # For these, a higher level only compiles longer.
-    return options | {_LEVEL: 1} if "review" in stage or (plan.library and not plan.elementwise) else options
 
 
 def _over_tiles(stage: Callable[..., object], definition: ProblemDef, plan: Strategy) -> Callable[..., object]:

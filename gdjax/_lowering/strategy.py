@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from gdjax._lowering.profile import Profile
-from gdjax._lowering.rewrites import convolutions, functions, indexing, products
+from gdjax._lowering.rewrites import convolutions, functions, indexing, packs, products
 from gdjax._lowering.rewrites.losses import Rule
 from gdjax._tracing import jaxprs
 
@@ -22,7 +22,7 @@ _HISTORY_BYTES = 2**22  # One call on a CPU may hold this much history.
 _WINDOW_STEPS, _BLOCK_STEPS = 1024, 32
 _WINDOW_NUMBERS, _WINDOW_WORK = 200, 1200  # A thread with more of either takes over 5 seconds to compile.
 _MOST_UNCOVERED = 0.02
-_CPU_RULES = convolutions.convolve, functions.log1p, indexing.by_comparison, products.as_matrices
+_CPU_RULES = convolutions.convolve, functions.log1p, indexing.by_comparison, packs.cut_at_offsets, products.as_matrices
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Strategy:
     window: bool = False  # Whether a block is one kernel, through `window.advance`.
     rows: int = 0  # The rows of history that one call can return.
     on_gpu: bool = False  # Then tiles narrow as lanes end, and a sum may round differently each time.
+    fills_cores: bool = False  # Whether each core has lanes of its own, so that XLA need not spread an operation.
     brief_ends: bool = False  # Whether the first and last stage are too short to repay optimised code.
 
     @property
@@ -74,7 +75,7 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
     history_bytes = _HISTORY_BYTES if platform == "cpu" else min(free_bytes // 16, 2**29)
     rows = profile.row_bytes and min(max(history_bytes // (profile.row_bytes * strategy.capacity), 2), most_rows)
     is_brief = platform == "cpu" and lanes * profile.work * max(epoch, 1) <= _BRIEF_WORK
-    return replace(strategy, rows=rows, brief_ends=is_brief)
+    return replace(strategy, rows=rows, fills_cores=lanes >= workers, brief_ends=is_brief)
 
 
 def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) -> Strategy:

@@ -1,0 +1,56 @@
+"""The options that a stage is compiled with on a CPU. Each one changes the time, and at most the rounding."""
+
+import math
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from gdjax._lowering.strategy import Strategy
+from gdjax._tracing import jaxprs
+
+Options = dict[str, str | int]
+
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+# Under JAX 0.12, the library's reductions take more memory with each round of a loop.
+_ONLY_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+_LONGEST_PLAIN_SUM = 2**17  # In float32, a plain sum of this many equal terms may be off by 1e-4.
+_LONGEST_STRIDED_SUM = 32
+
+
+def for_cpu(stage: str, plan: Strategy, program: Jaxpr, has_minibatches: bool) -> Options:
+    options: Options = {
+        "xla_cpu_prefer_vector_width": 512,
+        # One kernel cannot call XLA's library fusions, and they are slow along lanes.
+        _LIBRARY: _ONLY_PRODUCTS if plan.library and not plan.one_kernel else "",
+        "xla_backend_optimization_level": _level(stage, plan),
+    }
+    if plan.one_kernel:
+        return options
+    skipped = ["cse_barrier_expander"]  # Under JAX 0.10, this drops barriers before they have had any effect.
+    # This makes several slow kernels of each sum. Only the search for a minimum needs the last digits that they save.
+    if has_minibatches and "review" not in stage and all(map(_needs_no_tree, jaxprs.equations(program))):
+        skipped.append("tree_reduction_rewriter")
+    if plan.fills_cores:
+        skipped.append("cpu-parallel-task-assigner")
+    options["xla_disable_hlo_passes"] = ",".join(skipped)
+    if has_minibatches:  # Without this, XLA copies the parameters and the optimizer's state at every step.
+        options["xla_cpu_copy_insertion_use_region_analysis"] = True
+    if stage != "advance" and jax.__version_info__ < (0, 11):  # The older emitters compile in two thirds of the time.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def _level(stage: str, plan: Strategy) -> int:
+    if plan.brief_ends and (stage in ("begin", "finish") or (stage != "advance" and plan.capacity == 1)):
+        return 0
+    # For these, a higher level only compiles longer.
+    return 1 if "review" in stage or (plan.library and not plan.elementwise) else 3
+
+
+def _needs_no_tree(eqn: JaxprEqn) -> bool:
+    """A plain sum is vectorised only along the last axis."""
+    if eqn.primitive.name != "reduce_sum":
+        return True
+    shape, axes = jaxprs.aval(eqn.invars[0]).shape, eqn.params["axes"]
+    length = math.prod(shape[axis] for axis in axes)
+    return length <= (_LONGEST_PLAIN_SUM if len(shape) - 1 in axes else _LONGEST_STRIDED_SUM)
