@@ -15,7 +15,7 @@ import gdjax
 from gdjax import Record, minimize, over, stop, sweep
 from gdjax._engine.batch import Batch
 from gdjax._engine.group import Group
-from gdjax._lowering import compiled
+from gdjax._lowering import xla_options
 from gdjax._lowering.profile import Profile
 from gdjax._lowering.strategy import choose
 from tests.helpers import batch_mean, bowl, engine, himmelblau
@@ -123,7 +123,7 @@ def test_a_pass_over_the_data_is_no_part_of_the_steps_cost(monkeypatch):
 
 
 def test_an_option_that_xla_dropped_costs_only_speed(monkeypatch):
-    monkeypatch.setattr(compiled, "_NO_LIBRARY", {"xla_cpu_gone": ""})
+    monkeypatch.setattr(xla_options, "_LIBRARY", "xla_cpu_gone")
     runs = sweep(lambda x: 3.25 * x**2, 1, learning_rate=[1 / 6.5, 9])
     assert abs(runs.params[0]) < 1e-6 and runs.converged.tolist() == [True, False]
 

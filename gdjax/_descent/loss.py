@@ -100,7 +100,8 @@ def cut_up(batch: Loss, streams: list[Stream], trace_rows: Callable[[list[int], 
 
     def loss_on(size: int, for_gradient: bool = True) -> Loss:
         sizes = [size if stream.rows == rows else stream.rows for stream in data]
-        return batch if for_gradient and sizes == [stream.size for stream in data] else trace_rows(sizes, for_gradient)
+        is_batch = sizes == [stream.size for stream in data] and (for_gradient or not batch.has_gradient)
+        return batch if is_batch else trace_rows(sizes, for_gradient)
 
     batches = _PIECE_BYTES // jaxprs.cost(batch.program.code.jaxpr).footprint
     if rows < 2 * size * max(batches, 1):
@@ -110,7 +111,8 @@ def cut_up(batch: Loss, streams: list[Stream], trace_rows: Callable[[list[int], 
     size = next((near for near in range(size, size // 2, -1) if rows % near == 0), size)
     found = _known_means(batch.program.code) if size == batch_size else []
     if not found:
-        first, second = (loss_on(count, for_gradient=False).program for count in (size + 1, 2 * size + 2))
+        least = max(size, 2)  # One row is traced in other ways, since it broadcasts.
+        first, second = (loss_on(count, for_gradient=False).program for count in (least, 2 * least))
         is_float = (jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(first.outputs))
         found[:] = map(operator.and_, means(first.code.jaxpr, second.code.jaxpr, growth=2), is_float)
     is_loss_mean, *is_mean = found[: 1 + len(batch.outputs[1][0])]
@@ -122,5 +124,5 @@ def cut_up(batch: Loss, streams: list[Stream], trace_rows: Callable[[list[int], 
 
 @functools.lru_cache(32)
 def _known_means(_: Code) -> list[bool]:
-    """Where pieces are batches, the answer of `means` is kept here, since it takes two more traces."""
+    """Where pieces are batches, the answer of `means` is kept here, since it takes another trace."""
     return []

@@ -73,21 +73,16 @@ def describe(job: Job) -> list[CallRecord]:
 def values(job: Job) -> Callable[[np.ndarray], Values]:
     """Digests of the numbers in the arguments. The function that is returned gives them for some lanes."""
 
-    def shared(leaf: object) -> np.ndarray | Swept:
-        """The user may edit such an array later, where swept values are gdjax's own copies."""
-        array = leaf if is_array(leaf) else np.array(float(leaf) if isinstance(leaf, int) else leaf)
-        return (
-            leaf
-            if isinstance(leaf, Swept)
-            else digest.of_rows(np.asarray(array)[None] if not is_key(array) else array[None])[0]
-        )
+    def unless_swept(leaf: object) -> np.ndarray | Swept:
+        """A shared array is digested now, since the user may edit it later. Swept values are gdjax's own copies."""
+        return leaf if isinstance(leaf, Swept) else digest.of_one(leaf)
 
     def for_lanes(lanes: np.ndarray) -> Values:
         return jax.tree.map(
             lambda x: digest.of_rows(x.values)[grid.position(x.axis, lanes)] if isinstance(x, Swept) else x, found
         )
 
-    grid, found = job.grid, jax.tree.map(shared, _arguments(job))
+    grid, found = job.grid, jax.tree.map(unless_swept, _arguments(job))
     return for_lanes
 
 

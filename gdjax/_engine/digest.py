@@ -38,6 +38,12 @@ def of_rows(array: jax.Array | np.ndarray) -> np.ndarray:
     )
 
 
+def of_one(leaf: object) -> np.ndarray:
+    """The digest that a number or an array would have as a row."""
+    array = jax.random.key_data(leaf) if is_key(leaf) else float(leaf) if isinstance(leaf, int) else leaf
+    return of_rows(np.asarray(array)[None])[0]
+
+
 def agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Of digests that broadcast against each other."""
     return bool(np.all(np.abs(first - second)[..., 0] <= (first + second)[..., 1]))

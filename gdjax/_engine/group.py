@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -153,9 +154,11 @@ class Group:
             new = regroup(old, shares, on_host=self.spills or not self.plan.on_gpu)
         self.batches = [batch for batch in self.batches if batch not in old] + new
 
-    def compile(self, stages: list[Stage], chosen: list[Batch]) -> None:
+    def compile(self, stage: Stage, chosen: list[Batch], pool: Executor, later: Sequence[Stage] = ()) -> None:
+        """The `later` stages are not waited for."""
         for plan, device in dict.fromkeys((batch.plan, batch.device) for batch in chosen):
-            self.programs.compile(stages, plan, device)
+            self.programs.start([stage, *later], plan, device, pool)
+            self.programs.wait(stage, plan, device, pool)
 
     def begin(self, batch: Batch) -> Rows | None:
         row = self._update("begin", batch, self._by_lane(self.job.x0, batch))[0]

@@ -49,6 +49,7 @@ class Scheduler:
             limits.check_history(rows * (self.groups[0].programs.profile.row_bytes + 8))
         self.rows, self._next_review = RowBuffer(), 0.0
         self._pool = ThreadPoolExecutor(machine.workers, "gdjax")
+        self._compilers = ThreadPoolExecutor(3, "gdjax")
         self._sizers = {group: ChunkSizer(group) for group in self.groups}
 
     def __enter__(self) -> "Scheduler":
@@ -56,6 +57,7 @@ class Scheduler:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._compilers.shutdown()  # Later calls wait for these compilations too, so none is cancelled.
 
     @property
     def batches(self) -> list[Batch]:
@@ -65,7 +67,7 @@ class Scheduler:
         for group in self.groups:
             group.deal()
             expected = [] if group.problem.has_minibatches else group.first_review
-            group.compile(["begin", "advance", *expected, "finish"], group.batches)
+            group.compile("begin", group.batches, self._compilers, later=["advance", *expected, "finish"])
             for rows in filter(None, self.run(group, "begin", group.begin)):
                 self.rows.append(*rows)
 
@@ -129,7 +131,7 @@ class Scheduler:
         while True:
             due = list(filter(is_due, group.batches))
             try:
-                group.compile([stage], due)
+                group.compile(stage, due, self._compilers)
                 return self._in_threads(work, due)
             except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises the first only on a first call.
                 if "RESOURCE_EXHAUSTED" not in str(error) or not group.narrow():

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import Literal, NamedTuple, cast
 
@@ -58,7 +58,7 @@ class Programs:
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self._compiled: dict[tuple[Stage, Strategy, jax.Device], jax.stages.Compiled] = {}
+        self._compiled: dict[tuple[Stage, Strategy, jax.Device], Future[jax.stages.Compiled]] = {}
         # Only leaves go in as arguments, since JAX's own caches would keep the problem's programs alive.
         fill, leaves = signature.definition.fill, (list(signature.per_lane), list(signature.shared))
         self.run, row = jax.eval_shape(lambda leaves, x0: guarded.start(fill(*leaves), x0), leaves, list(signature.x0))
@@ -74,25 +74,24 @@ class Programs:
         )
 
     def get(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Compiled:
-        return self._compiled[stage, plan, device]
+        return self._compiled[stage, plan, device].result()
 
     def has(self, stage: Stage, plan: Strategy, device: jax.Device) -> bool:
         return (stage, plan, device) in self._compiled
 
-    def compile(self, stages: list[Stage], plan: Strategy, device: jax.Device) -> None:
-        """Compile ahead of time, so that the caller's JAX settings hold whichever thread runs the result."""
-        missing = [stage for stage in stages if not self.has(stage, plan, device)]
-        if not missing:
-            return
-        with ThreadPoolExecutor(2) as pool, precision(is_exact=True, platform=device.platform):
-            # These are gdjax's own products. Each stage is compiled while the next is lowered.
-            futures = [pool.submit(self._compiler(stage, plan, device)) for stage in missing]
-            for stage, future in zip(missing, futures, strict=True):
-                try:
-                    self._compiled[stage, plan, device] = future.result()
-                except jax.errors.JaxRuntimeError:  # XLA drops options in time. Without them, the code is only slower.
-                    plain = replace(plan, one_kernel=False)
-                    self._compiled[stage, plan, device] = self.trace(stage, plain, device).lower().compile()
+    def start(self, stages: list[Stage], plan: Strategy, device: jax.Device, pool: Executor) -> None:
+        """Lower the stages here, where the caller's JAX settings hold. The `pool` compiles them meanwhile."""
+        for stage in (stage for stage in stages if not self.has(stage, plan, device)):
+            with precision(is_exact=True, platform=device.platform):  # These are gdjax's own products.
+                self._compiled[stage, plan, device] = pool.submit(self._compiler(stage, plan, device))
+
+    def wait(self, stage: Stage, plan: Strategy, device: jax.Device, pool: Executor) -> None:
+        """After this, any thread can `get` a stage that was started."""
+        if isinstance(self._compiled[stage, plan, device].exception(), jax.errors.JaxRuntimeError):
+            # XLA drops options in time. Without them, the code is only slower.
+            with precision(is_exact=True, platform=device.platform):
+                plain = self.trace(stage, replace(plan, one_kernel=False), device).lower()
+            self._compiled[stage, plan, device] = pool.submit(plain.compile)
 
     def _compiler(self, stage: Stage, plan: Strategy, device: jax.Device) -> Callable[[], jax.stages.Compiled]:
         traced, options = self.trace(stage, plan, device), {}

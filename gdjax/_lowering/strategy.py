@@ -94,7 +94,7 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
         return Strategy(1, tiles, elementwise=True, rewrites=_CPU_RULES, library=True)
     width = _power_of_two(min(2 * share - 1, _CACHE_BYTES // profile.footprint, 1024))
     if has_own_matrices or has_minibatches or profile.has_convolution or width < 32:
-        return _in_products(profile, share, is_network=has_own_matrices or has_minibatches)
+        return _in_products(profile, share, has_own_matrices or has_minibatches, has_minibatches)
     if is_simple:
         return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
     return Strategy(width // 4, rewrites=_CPU_RULES)
@@ -108,13 +108,16 @@ def _across_lanes(profile: Profile, lanes: int, share: int) -> Strategy:
     return Strategy(width, tiles, elementwise=True, one_kernel=is_one, eager=profile.work > 128)
 
 
-def _in_products(profile: Profile, share: int, is_network: bool) -> Strategy:
+def _in_products(profile: Profile, share: int, is_network: bool, has_minibatches: bool) -> Strategy:
     """Take enough lanes for each operation to repay its launch; fewer for fits, which end at very different steps."""
     most = _power_of_two(min(_OPERATION_BYTES * profile.equations // profile.footprint, 256 if is_network else 8))
     width = 1 if max(profile.lane_product, profile.data_product) > _LARGE_PRODUCT else _even(share, most)
     would_transpose = profile.largest_draw > 256 or profile.has_convolution  # Dropout's masks, or the patches.
-    is_narrow = 0 < profile.widest_layer <= _NARROW_LAYER and not would_transpose
-    return Strategy(width, rows_last=is_narrow, rewrites=_CPU_RULES, library=True)
+    # On minibatches wider layers gain too, since the sums over their rows then need no tree: see `xla_options`.
+    is_narrow = profile.widest_layer <= _NARROW_LAYER or (has_minibatches and width > 1)
+    rows_last = is_narrow and profile.widest_layer > 0 and not would_transpose
+    rules = _CPU_RULES + (products.sum_of_rows,) * (width == 1 and is_network)
+    return Strategy(width, rows_last=rows_last, rewrites=rules, library=True)
 
 
 def _for_gpu(profile: Profile, share: int, free_bytes: int, has_minibatches: bool) -> Strategy:

@@ -33,8 +33,6 @@ def for_cpu(stage: str, plan: Strategy, program: Jaxpr, has_minibatches: bool) -
     if plan.fills_cores:
         skipped.append("cpu-parallel-task-assigner")
     options["xla_disable_hlo_passes"] = ",".join(skipped)
-    if has_minibatches:  # Without this, XLA copies the parameters and the optimizer's state at every step.
-        options["xla_cpu_copy_insertion_use_region_analysis"] = True
     if stage != "advance" and jax.__version_info__ < (0, 11):  # The older emitters compile in two thirds of the time.
         options["xla_cpu_use_fusion_emitters"] = False
     return options

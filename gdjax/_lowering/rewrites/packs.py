@@ -14,5 +14,5 @@ def cut_at_offsets(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
     if eqn.primitive.name != "split" or len(eqn.outvars) < _MANY:
         return None
     sizes, axis = list(map(int, eqn.params["sizes"])), eqn.params["axis"]
-    offsets = map(lax.optimization_barrier, np.cumsum([0, *sizes[:-1]], dtype=np.uint32))
+    offsets = lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32)))
     return [lax.dynamic_slice_in_dim(operands[0], at, size, axis) for at, size in zip(offsets, sizes, strict=True)]

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
@@ -28,6 +29,14 @@ def vector_first(transposed: dict[int, Array], eqn: JaxprEqn, operands: Leaves) 
         matrix, axis = transposed[id(matrix)], 1 - axis
     numbers = ((0,), (axis,)), batch
     return jaxprs.bind(eqn.replace(params=eqn.params | {"dimension_numbers": numbers}), [operands[1 - side], matrix])
+
+
+def sum_of_rows(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
+    """As in a bias's gradient. XLA sums along a leading axis slowly, unless it makes several kernels of the sum."""
+    if eqn.primitive.name != "reduce_sum" or operands[0].ndim != 2 or tuple(eqn.params["axes"]) != (0,):
+        return None
+    (rows,) = operands
+    return [lax.full(rows.shape[:1], 1, rows.dtype) @ rows] if rows.dtype == np.float32 else None
 
 
 def as_matrices(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
