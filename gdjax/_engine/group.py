@@ -20,9 +20,10 @@ from gdjax._engine.job import Job
 from gdjax._engine.machine import Machine
 from gdjax._inputs.data import Window
 from gdjax._lowering import compiled, strategy
-from gdjax._lowering.compiled import Progress, Signature, Stage
+from gdjax._lowering.compiled import Progress, Signature
 from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import take_apart
+from gdjax._lowering.tiling import Stage
 from gdjax._tracing.trees import Leaves, byte_count
 
 T = TypeVar("T")

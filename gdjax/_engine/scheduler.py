@@ -25,7 +25,7 @@ from gdjax._engine.prune import Halving
 from gdjax._engine.rows import RowBuffer
 from gdjax._inputs import checks
 from gdjax._inputs.data import Window
-from gdjax._lowering.compiled import Stage
+from gdjax._lowering.tiling import Stage
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Scheduler:
         for group in self.groups:
             group.deal()
             expected = [] if group.problem.has_minibatches else group.first_review
-            group.compile("begin", group.batches, self._compilers, later=["advance", *expected, "finish"])
+            group.compile("begin", group.batches, self._compilers, later=[*expected, "advance", "finish"])
             for rows in filter(None, self.run(group, "begin", group.begin)):
                 self.rows.append(*rows)
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import replace
-from typing import Literal, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from gdjax._descent import guarded
 from gdjax._descent.objective import STEP
@@ -16,11 +16,10 @@ from gdjax._lowering import window, xla_options
 from gdjax._lowering.one_kernel import as_one_kernel
 from gdjax._lowering.profile import Profile
 from gdjax._lowering.strategy import Strategy
-from gdjax._lowering.tile import ProblemDef, Tile
+from gdjax._lowering.tile import ProblemDef
+from gdjax._lowering.tiling import CHANGES_STATE, Stage, over_tiles
 from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, byte_count, example
-
-Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish"]  # The methods of `Tile`.
 
 CACHED_PROBLEMS = 32
 
@@ -94,6 +93,8 @@ class Programs:
             self._compiled[stage, plan, device] = pool.submit(plain.compile)
 
     def _compiler(self, stage: Stage, plan: Strategy, device: jax.Device) -> Callable[[], jax.stages.Compiled]:
+        if stage == "review":  # XLA compiles a program this long sooner as separate kernels.
+            plan = replace(plan, one_kernel=False)
         traced, options = self.trace(stage, plan, device), {}
         if device.platform == "cpu":
             options = xla_options.for_cpu(stage, plan, traced.jaxpr.jaxpr, self._has_minibatches)
@@ -106,34 +107,21 @@ class Programs:
         signature, place = self.signature, jax.sharding.make_single_device_sharding(device)
         per_lane, x0, run = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.run))
         inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "score": (run,)}.get(stage, (run, x0))
-        changes_state = stage in ("advance", "quick_review", "review")
-        if "review" in stage:  # These differentiate the gradient. XLA compiles them sooner as separate kernels.
-            plan = replace(plan, one_kernel=False, rewrites=(), rows_last=False)
-        fun = _over_tiles(getattr(Tile, stage), signature.definition, plan if stage == "advance" else plan.untiled())
-        donated = (2,) if changes_state else ()
+        if "review" in stage:  # These differentiate the gradient, which the rewrites do not allow.
+            plan = replace(plan, rewrites=(), rows_last=False)
+        layout = plan if stage in CHANGES_STATE else plan.untiled()
+
+        def run_stage(shared: Leaves, per_lane: Leaves, *inputs: object) -> tuple[object, Progress | None]:
+            output = over_tiles(stage, signature.definition, layout, shared, per_lane, *inputs)
+            return output, _progress(jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, Run))[0])
+
+        fun = as_one_kernel(run_stage) if plan.one_kernel else lambda *inputs: (run_stage(*inputs), None)
+        donated = (2,) if stage in CHANGES_STATE else ()
         program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)
         return program.trace(list(signature.shared), per_lane, *inputs)
 
 
 programs = functools.lru_cache(CACHED_PROBLEMS)(Programs)
-
-
-def _over_tiles(stage: Callable[..., object], definition: ProblemDef, plan: Strategy) -> Callable[..., object]:
-    def over_tiles(shared: Leaves, per_lane: Leaves, *inputs: object) -> tuple[object, Progress | None]:
-        scalars = [value for value in inputs if getattr(value, "shape", None) == ()]
-
-        def one(lanes: tuple[Leaves, tuple[object, ...]]) -> object:
-            return stage(Tile(definition, lanes[0], shared, plan), *lanes[1], *scalars)
-
-        lanes = per_lane, inputs[: len(inputs) - len(scalars)]
-        if plan.tiles == 1:
-            output = one(lanes)
-        else:
-            tiles = jax.tree.map(lambda leaf: leaf.reshape(plan.tiles, plan.width, *leaf.shape[1:]), lanes)
-            output = jax.tree.map(lambda leaf: leaf.reshape(plan.capacity, *leaf.shape[2:]), lax.map(one, tiles))
-        return output, _progress(jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, Run))[0])
-
-    return as_one_kernel(over_tiles) if plan.one_kernel else lambda *inputs: (over_tiles(*inputs), None)
 
 
 def _progress(run: object) -> Progress | None:
