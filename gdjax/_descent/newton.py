@@ -44,20 +44,19 @@ def dense(hessian: Array, grad: Array, sizes: Array, shift: float) -> Newton:
     root = jnp.sqrt(jnp.where(diagonal == 0, 1, diagonal))
     scaled = hessian / root[:, None] / root[None] + identity * jnp.where(diagonal == 0, 1, shift)[None]
 
-    def eliminate(carry: tuple[Array, Array, Array], unit: Array) -> tuple[tuple[Array, Array, Array], None]:
+    def eliminate(index: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """One round of Gauss-Jordan inversion in place. The pivots have the signs of the eigenvalues."""
         matrix, lowest, highest = carry
-        row, column = jnp.sum(matrix * unit[:, None], axis=0), jnp.sum(matrix * unit[None], axis=1)
-        pivot, is_flat = jnp.sum(row * unit), jnp.sum(diagonal * unit) == 0
-        matrix -= (column - unit)[:, None] * ((row + unit) / pivot)[None]
-        return (matrix, jnp.minimum(lowest, pivot), jnp.where(is_flat, highest, jnp.maximum(highest, pivot))), None
+        unit, pivot, is_flat = identity[index], matrix[index, index], diagonal[index] == 0
+        matrix -= (matrix[:, index] - unit)[:, None] * ((matrix[index] + unit) / pivot)[None]
+        return matrix, jnp.minimum(lowest, pivot), jnp.where(is_flat, highest, jnp.maximum(highest, pivot))
 
     carry = scaled, jnp.ones((), grad.dtype), -jnp.ones((), grad.dtype)
     if grad.size <= _MOST_UNROLLED:
-        for unit in identity:
-            carry, _ = eliminate(carry, unit)
+        for index in range(grad.size):
+            carry = eliminate(index, carry)
     else:
-        carry, _ = lax.scan(eliminate, carry, identity)
+        carry = lax.fori_loop(0, grad.size, eliminate, carry)
     inverse, lowest, highest = carry
 
     def solve(vector: Array) -> Array:

@@ -17,6 +17,7 @@ class Traits(NamedTuple):
     may_pause: bool = False  # Steps of zero, or tiny ones, may be followed by real ones.
     reads_step: bool = False  # The step depends on the step number, so a state that repeats is no cycle.
     searches: bool = False  # It evaluates the objective in a line search.
+    may_freeze: bool = False  # It may move some parameters and never others.
     has_schedule: bool = False
     reads_params: bool = False  # The step depends on the parameters themselves, as weight decay does.
     skips_non_finite: bool = False  # It stands still where the gradient is not finite.
@@ -43,7 +44,9 @@ class Descent:
     @property
     def traits(self) -> Traits:
         has_schedule = any(isinstance(rate, Program) for rate in self.rates)
-        return Traits(may_pause=has_schedule, reads_step=has_schedule, has_schedule=has_schedule)
+        return Traits(
+            may_pause=has_schedule, reads_step=has_schedule, has_schedule=has_schedule, may_freeze=len(self.rates) > 1
+        )
 
     def init(self, objective: Objective, params: Leaves) -> Leaves:
         return []

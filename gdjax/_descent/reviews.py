@@ -82,7 +82,7 @@ def review(problem: Problem, run: Run, x0: Leaves, thorough: bool = True) -> Run
 def _is_free(problem: Problem, run: Run, point: Evaluation, x0: Leaves) -> Array:
     """For each entry, whether it is judged. It is not if it has never moved, and the optimizer moves only others."""
     has_moved, traits = as_real_vector(point.params)[0] != as_real_vector(x0)[0], problem.optimizer.traits
-    if traits.searches:
+    if not traits.may_freeze:
         return jnp.ones_like(has_moved)
 
     def would_move(later: Array) -> Array:

@@ -126,6 +126,7 @@ def _trace(
         may_pause=bool(first.outputs) and not searches,  # A line search that returns zero has given up.
         reads_step=bool(counters),
         searches=bool(searches),
+        may_freeze=not searches,
         has_schedule=bool(kinds & {"ScaleByScheduleState", "WrappedScheduleState"}) and "MultiStepsState" not in kinds,
         reads_params=not searches and not read.isdisjoint(range(first_param, first_param + len(point.params))),
         skips_non_finite="ApplyIfFiniteState" in kinds,

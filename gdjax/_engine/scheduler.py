@@ -49,7 +49,7 @@ class Scheduler:
             limits.check_history(rows * (self.groups[0].programs.profile.row_bytes + 8))
         self.rows, self._next_review = RowBuffer(), 0.0
         self._pool = ThreadPoolExecutor(machine.workers, "gdjax")
-        self._compilers = ThreadPoolExecutor(3, "gdjax")
+        self._compilers = ThreadPoolExecutor(limits.cores(), "gdjax")
         self._sizers = {group: ChunkSizer(group) for group in self.groups}
 
     def __enter__(self) -> "Scheduler":
@@ -194,7 +194,10 @@ class Scheduler:
 
     def _review(self, is_urgent: bool) -> None:
         """Check the lanes that are pending. They wait a little for each other, since a review takes whole tiles."""
-        if not is_urgent and time.monotonic() < self._next_review:
+        pending = sum(np.count_nonzero(batch.cause >= Cause.PENDING.value) for batch in self.batches)
+        # If most lanes wait, those that are to go on had better join the rest than run in chunks of their own.
+        is_crowded = pending > 4 * sum(np.count_nonzero(batch.live) for batch in self.batches)
+        if not (is_urgent or is_crowded or time.monotonic() >= self._next_review):
             return
         for group in self.groups:
             stages: list[Stage] = [*group.first_review, "review"] if group.problem.is_reviewed else []

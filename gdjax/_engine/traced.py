@@ -32,7 +32,7 @@ def is_tracing() -> bool:
 
 def solve(job: Job, constant: bool = False) -> tuple[Report, History | None]:
     """The report and the padded history, with lanes in front. If `constant`, they have no derivative."""
-    parts, order = [], []
+    parts, order, platform = [], [], default_platform()
     for index, problem in enumerate(job.problems):
         definition, per_lane, shared = take_apart(problem)
         order.append(lanes := job.lanes(index))
@@ -40,10 +40,8 @@ def solve(job: Job, constant: bool = False) -> tuple[Report, History | None]:
         inputs = job.grid.by_lane(per_lane, lanes), lax.optimization_barrier(shared), job.grid.by_lane(job.x0, lanes)
         inputs = lax.stop_gradient(inputs) if constant else inputs
         rows = -(-job.max_steps // problem.recorder.every) if problem.recorder else 0
-        with precision(is_exact=True, platform=default_platform()):
-            parts.append(
-                _program(definition, rows, default_platform() == "cpu")(*inputs, jnp.asarray(job.max_steps, jnp.int32))
-            )
+        with precision(is_exact=True, platform=platform):
+            parts.append(_program(definition, rows, platform == "cpu")(*inputs, jnp.asarray(job.max_steps, jnp.int32)))
     if len(parts) == 1:
         return parts[0]
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[np.argsort(np.concatenate(order))], *parts)

@@ -60,14 +60,16 @@ class Programs:
         self._compiled: dict[tuple[Stage, Strategy, jax.Device], Future[jax.stages.Compiled]] = {}
         # Only leaves go in as arguments, since JAX's own caches would keep the problem's programs alive.
         fill, leaves = signature.definition.fill, (list(signature.per_lane), list(signature.shared))
-        self.run, row = jax.eval_shape(lambda leaves, x0: guarded.start(fill(*leaves), x0), leaves, list(signature.x0))
+        self.run, self._row = jax.eval_shape(
+            lambda leaves, x0: guarded.start(fill(*leaves), x0), leaves, list(signature.x0)
+        )
         self._has_minibatches = fill(*leaves).has_minibatches
         step = jax.make_jaxpr(lambda leaves, run: guarded.step(fill(*leaves), run))(leaves, self.run)
         differs = [True] * len(signature.per_lane) + [False] * len(signature.shared)
         differs += [leaf is not self.run.step for leaf in jax.tree.leaves(self.run)]
         self.profile = replace(
             Profile.of(step, differs),
-            row_bytes=byte_count(row),
+            row_bytes=byte_count(self._row),
             sync_period=guarded.sync_period(fill(*leaves)),
             in_window=functools.cache(lambda: window.size(fill, self.run, *cast(tuple[Leaves, Leaves], leaves))),
         )
@@ -112,7 +114,7 @@ class Programs:
         layout = plan if stage in CHANGES_STATE else plan.untiled()
 
         def run_stage(shared: Leaves, per_lane: Leaves, *inputs: object) -> tuple[object, Progress | None]:
-            output = over_tiles(stage, signature.definition, layout, shared, per_lane, *inputs)
+            output = over_tiles(stage, signature.definition, layout, self._row, shared, per_lane, *inputs)
             return output, _progress(jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, Run))[0])
 
         fun = as_one_kernel(run_stage) if plan.one_kernel else lambda *inputs: (run_stage(*inputs), None)

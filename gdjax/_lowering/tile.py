@@ -59,12 +59,12 @@ class Tile:
         def verdict(run: Run) -> tuple[ArrayTree, Array, Reviews | None]:
             return run.state.stop_state, run.state.cause, run.reviews
 
-        def reviewed() -> tuple[ArrayTree, Array, Reviews | None]:
-            return self._outward(
-                verdict(self._each(partial(reviews.review, thorough=thorough), *self._inward((run, x0))))
-            )
+        def reviewed(run: Run, x0: Leaves) -> tuple[ArrayTree, Array, Reviews | None]:
+            return verdict(self._each(partial(reviews.review, thorough=thorough), run, x0))
 
-        stop_state, cause, memory = lax.cond(run.is_pending.any(), reviewed, lambda: verdict(run))
+        # The branch also has XLA move the lanes once, and not anew in each kernel that reads them.
+        found = lax.cond(run.is_pending.any(), reviewed, lambda run, _: verdict(run), *self._inward((run, x0)))
+        stop_state, cause, memory = self._outward(found)
         return run._replace(state=run.state._replace(stop_state=stop_state, cause=cause), reviews=memory), None
 
     def score(self, run: Run) -> Array:

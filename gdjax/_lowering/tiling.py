@@ -1,7 +1,6 @@
 """A stage over all the tiles of one call, which it takes one after another."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Literal, cast
 
 import jax
@@ -21,47 +20,49 @@ CHANGES_STATE = "advance", "quick_review", "review"
 
 
 def over_tiles(
-    stage: Stage, definition: ProblemDef, plan: Strategy, shared: Leaves, per_lane: Leaves, *inputs: object
+    stage: Stage, definition: ProblemDef, plan: Strategy, row: History | None, shared: Leaves, *inputs: object
 ) -> object:
-    """`inputs` are the stage's arguments. All but the scalars, which come last, have the lanes in front."""
+    """`inputs` are the lanes' own values and the stage's arguments. `row` has the shapes of a row of history."""
     scalars = [cast(Array, value) for value in inputs if getattr(value, "shape", None) == ()]
-    lanes = per_lane, *inputs[: len(inputs) - len(scalars)]
+    lanes = inputs[: len(inputs) - len(scalars)]
 
-    def one(per_lane: Leaves, *inputs: object) -> _Output:
-        return getattr(Tile(definition, per_lane, shared, plan), stage)(*inputs, *scalars)
+    def one(tile: tuple[object, ...]) -> _Output:
+        return getattr(Tile(definition, cast(Leaves, tile[0]), shared, plan), stage)(*tile[1:], *scalars)
 
     if plan.tiles == 1:
-        return one(per_lane, *lanes[1:])
-    tiles = jax.tree.map(lambda leaf: leaf.reshape(plan.tiles, plan.width, *leaf.shape[1:]), lanes)
-    if stage in CHANGES_STATE:
-        run: Run = tiles[1]
-        is_due = run.running & (run.step < scalars[0]) if stage == "advance" else run.is_pending
-        output = _in_place(one, is_due.any(axis=1), *tiles)
-    else:
-        output = lax.map(lambda tile: one(*tile), tiles)
-    return jax.tree.map(lambda leaf: leaf.reshape(plan.capacity, *leaf.shape[2:]), output)
+        return one(lanes)
+    if stage not in CHANGES_STATE:
+        tiles = jax.tree.map(lambda leaf: leaf.reshape(plan.tiles, plan.width, *leaf.shape[1:]), lanes)
+        return jax.tree.map(lambda leaf: leaf.reshape(plan.capacity, *leaf.shape[2:]), lax.map(one, tiles))
+    run, rows = cast(Run, lanes[1]), None
+    if stage == "advance":
+        rows = jax.tree.map(lambda cell: jnp.zeros((plan.capacity, plan.rows, *cell.shape), cell.dtype), row)
+    is_due = run.running & (run.step < scalars[0]) if stage == "advance" else run.is_pending
+    return _in_place(one, lanes, rows, is_due, plan.width)
 
 
-def _in_place(one: Callable[..., _Output], is_due: Array, per_lane: Leaves, run: Run, *rest: object) -> _Output:
-    """Visit only the tiles that are due. Late in a sweep they are few, and copying the others would take longer."""
-    traced_once, numbers = jax.jit(one, inline=True), jnp.arange(len(is_due), dtype=jnp.uint32)
+def _in_place(
+    one: Callable[[tuple[object, ...]], _Output],
+    lanes: tuple[object, ...],
+    rows: History | None,
+    is_due: Array,
+    width: int,
+) -> _Output:
+    """Visit only the tiles with a lane that is due. Late in a sweep they are few, and copying the rest takes longer."""
+    is_busy = is_due.reshape(-1, width).any(axis=1)
+    starts = width * jnp.arange(len(is_busy), dtype=jnp.uint32)
 
-    def first_due(start: Array | int) -> Array:
-        return jnp.min(numbers, where=is_due & (numbers >= start), initial=len(numbers))
+    def next_start(least: Array | int) -> Array:
+        return jnp.min(starts, where=is_busy & (starts >= least), initial=len(is_due))
 
     def visit(carry: tuple[Array, _Output]) -> tuple[Array, _Output]:
-        index, (run, rows) = carry
-        take = partial(lax.dynamic_index_in_dim, index=index, keepdims=False)
+        start, (run, rows) = carry
 
         def put(whole: Array, new: Array, old: Array | None = None) -> Array:
-            return whole if new is old else lax.dynamic_update_index_in_dim(whole, new, index, 0)
+            return whole if new is old else lax.dynamic_update_slice_in_dim(whole, new, start, 0)
 
-        inputs = jax.tree.map(take, (per_lane, run, *rest))
-        new_run, new_rows = traced_once(*inputs)
-        return first_due(index + 1), (jax.tree.map(put, run, new_run, inputs[1]), jax.tree.map(put, rows, new_rows))
+        tile = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width), (lanes[0], run, *lanes[2:]))
+        new_run, new_rows = one(tile)
+        return next_start(start + 1), (jax.tree.map(put, run, new_run, tile[1]), jax.tree.map(put, rows, new_rows))
 
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), (per_lane, run, *rest))
-    rows = jax.tree.map(
-        lambda leaf: jnp.zeros((len(numbers), *leaf.shape), leaf.dtype), traced_once.eval_shape(*shapes)[1]
-    )
-    return lax.while_loop(lambda carry: carry[0] < len(numbers), visit, (first_due(0), (run, rows)))[1]
+    return lax.while_loop(lambda carry: carry[0] < len(is_due), visit, (next_start(0), (cast(Run, lanes[1]), rows)))[1]

@@ -13,26 +13,27 @@ Options = dict[str, str | int]
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 # Under JAX 0.12, the library's reductions take more memory with each round of a loop.
 _ONLY_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+_SHORT_SUM = 32  # XLA makes no tree of these.
 _LONGEST_PLAIN_SUM = 2**17  # In float32, a plain sum of this many equal terms may be off by 1e-4.
-_LONGEST_STRIDED_SUM = 32
 
 
 def for_cpu(stage: str, plan: Strategy, program: Jaxpr, has_minibatches: bool) -> Options:
+    # The search for a minimum needs the last digits of a sum, and training on batches does not.
+    longest = _LONGEST_PLAIN_SUM if has_minibatches and "review" not in stage else _SHORT_SUM
+    skipped = {
+        # It makes several slow kernels of each reduction.
+        "tree_reduction_rewriter": all(_may_be_plain(eqn, longest) for eqn in jaxprs.equations(program)),
+        # Under JAX 0.10 it drops barriers before they have had any effect, but one kernel cannot hold them there.
+        "cse_barrier_expander": not plan.one_kernel,
+        "cpu-parallel-task-assigner": plan.fills_cores,
+    }
     options: Options = {
         "xla_cpu_prefer_vector_width": 512,
         # One kernel cannot call XLA's library fusions, and they are slow along lanes.
         _LIBRARY: _ONLY_PRODUCTS if plan.library and not plan.one_kernel else "",
         "xla_backend_optimization_level": _level(stage, plan),
+        "xla_disable_hlo_passes": ",".join(name for name, is_skipped in skipped.items() if is_skipped),
     }
-    if plan.one_kernel:
-        return options
-    skipped = ["cse_barrier_expander"]  # Under JAX 0.10, this drops barriers before they have had any effect.
-    # This makes several slow kernels of each sum. Only the search for a minimum needs the last digits that they save.
-    if has_minibatches and "review" not in stage and all(map(_needs_no_tree, jaxprs.equations(program))):
-        skipped.append("tree_reduction_rewriter")
-    if plan.fills_cores:
-        skipped.append("cpu-parallel-task-assigner")
-    options["xla_disable_hlo_passes"] = ",".join(skipped)
     if stage != "advance" and jax.__version_info__ < (0, 11):  # The older emitters compile in two thirds of the time.
         options["xla_cpu_use_fusion_emitters"] = False
     return options
@@ -45,10 +46,9 @@ def _level(stage: str, plan: Strategy) -> int:
     return 1 if "review" in stage or (plan.library and not plan.elementwise) else 3
 
 
-def _needs_no_tree(eqn: JaxprEqn) -> bool:
+def _may_be_plain(eqn: JaxprEqn, longest: int) -> bool:
     """A plain sum is vectorised only along the last axis."""
     if eqn.primitive.name != "reduce_sum":
         return True
     shape, axes = jaxprs.aval(eqn.invars[0]).shape, eqn.params["axes"]
-    length = math.prod(shape[axis] for axis in axes)
-    return length <= (_LONGEST_PLAIN_SUM if len(shape) - 1 in axes else _LONGEST_STRIDED_SUM)
+    return math.prod(shape[axis] for axis in axes) <= (longest if len(shape) - 1 in axes else _SHORT_SUM)
