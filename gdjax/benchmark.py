@@ -81,7 +81,7 @@ def against_optax(fun: Callable[..., object], x0: object, **options: object) -> 
     result, compile_time, run_time = _timed(lambda: solve(kind, call))
     ours = Timing(compile_time, run_time, int(np.sum(result.steps, dtype=np.int64)), 0.0)
     answers = analysis.as_rows(result.params, job.grid.size)
-    is_fair = np.ravel(analysis.scores(result) <= result.evidence["start_loss"] * (-1 if result.maximized else 1))
+    is_fair = np.ravel(analysis.scores(result) <= result.evidence["start_loss"] * result.sign)
 
     def difference(lanes: np.ndarray, params: Leaves) -> float:
         gaps = np.abs(analysis.as_rows(params, len(lanes)) - answers[lanes])[is_fair[lanes]]

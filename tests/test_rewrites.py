@@ -12,7 +12,7 @@ from jax import lax
 
 from gdjax import over, sweep
 from gdjax._lowering.elementwise import LanesLast
-from gdjax._lowering.rewrites import convolutions, functions, indexing, losses, products
+from gdjax._lowering.rewrites import convolutions, functions, indexing, losses, packs, products
 
 pytestmark = pytest.mark.usefixtures("x64", "standard_promotion")
 
@@ -109,6 +109,21 @@ def test_products(seed, spoil):
         (products.as_matrices, functools.partial(products.vector_first, {})), program, list(map(jnp.asarray, arrays))
     )
     _assert_same(rewritten, _with_gradients(fun)(*arrays))
+
+
+@pytest.mark.parametrize("spoil", [None, np.nan, np.inf])
+def test_sums_of_rows(spoil):
+    _check(products.sum_of_rows, "reduce_sum", lambda x: jnp.sin(x).sum(0), _arrays(2, spoil, (40, 3)))
+
+
+def test_cuts_at_offsets():
+    def fun(x):
+        return jnp.stack([part.prod() for part in jnp.split(x, [1, 3, 6, 6, 7, 10, 14], axis=1)])
+
+    program, (x,) = jax.make_jaxpr(fun)(np.ones((2, 15))), _arrays(3, None, (2, 15))
+    rewritten = functools.partial(losses.run, (packs.cut_at_offsets,), program)
+    assert "split" not in str(jax.make_jaxpr(rewritten)([x]))
+    _assert_same(jax.jit(rewritten)([x]), [fun(x)])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -71,8 +71,8 @@ def fields_of_report(job: Job, report: Report, curves: History | Log | None, end
         has_nan = any(np.isnan(leaf).any() for leaf in data if is_numeric(leaf) and not is_key(leaf))
         report = report._replace(evidence=report.evidence | {"nan_in_args": xp.full(grid.size, has_nan)})
     report, fixed = on_grid((report, layout.fixed and grid.by_lane(layout.fixed, np.arange(grid.size))))
-    trees = layout.trees(report.params, report.model_state, fixed)
-    params, state, *_ = *(trees if grid.is_sweep else on_device(trees)), None
+    trees = layout.model_and_state(report.params, report.model_state, fixed)
+    params, state = trees if grid.is_sweep else on_device(trees)
     return {
         "params": params,
         "state": state,

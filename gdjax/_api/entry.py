@@ -18,7 +18,7 @@ from gdjax._engine.prune import Halving
 from gdjax._inputs.axes import Over
 from gdjax._results import files, storage
 from gdjax._results.result import Result, on_device
-from gdjax._results.runs import Sweep
+from gdjax._results.runs import Sweep, outcome_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -233,4 +233,4 @@ def load(path: str | os.PathLike[str], like: object = None, state_like: object =
         if model is not None:
             fields[name] = storage.shaped_like(model, fields[name], len(Result.of(fields).shape))
         fields[name] = fields[name] if "axes" in fields else on_device(fields[name])
-    return Sweep.of(fields) if "axes" in fields else Result.of(fields)
+    return outcome_of(fields)

@@ -16,8 +16,8 @@ from gdjax._engine.checkpoint import Keeper
 from gdjax._engine.peers import Peers
 from gdjax._engine.scheduler import Scheduler
 from gdjax._results import files, storage
-from gdjax._results.result import Outcome, Result
-from gdjax._results.runs import Sweep
+from gdjax._results.result import Outcome
+from gdjax._results.runs import outcome_of
 
 _CHEAP_SECONDS = 0.1  # After a snapshot that took longer to fetch, the callback waits four times as long.
 _FIRST_SAVE, _LONGEST_UNSAVED = 2.0, 60.0  # Between these, the seconds from save to save double.
@@ -76,10 +76,7 @@ class Autosave:
             storage.remove_partial_files(self.path)
 
     def load(self) -> Outcome | None:
-        if not self.path.exists():
-            return None
-        fields = files.load(self.path)
-        return Sweep.of(fields) if "axes" in fields else Result.of(fields)
+        return outcome_of(files.load(self.path)) if self.path.exists() else None
 
     def save(self, result: Outcome) -> None:
         if self._peers.rank == 0:

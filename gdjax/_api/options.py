@@ -14,6 +14,7 @@ from gdjax._descent.history import Record
 from gdjax._descent.rules import Rule
 from gdjax._engine.prune import Halving
 from gdjax._inputs import checks
+from gdjax._inputs.axes import Grid
 from gdjax._inputs.data import refuse_iterators
 from gdjax._results.result import Outcome
 from gdjax._tracing.trees import is_traced
@@ -86,6 +87,10 @@ class Options:
             )
         if self.time_limit is not None:
             checks.real("time_limit", self.time_limit, finite=False)
+
+    def optimizers(self, grid: Grid) -> tuple[list[object], str | None]:
+        """Those to try, and their axis, which this adds to `grid`."""
+        return grid.choices("optimizer", self.optimizer, "{'sgd': optax.sgd, 'adam': optax.adam}")
 
     def checked_max_steps(self) -> int:
         """The budget may be traced, unless it sizes a history or an unrolled loop."""

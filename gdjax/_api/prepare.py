@@ -41,7 +41,7 @@ def prepare(options: Options, is_sweep: bool, platform: str, window: Window | No
     args = grid.mark(as_tuple(options.args), "args")
     args = args if window is None else jax.tree.map(lambda arg: window if isinstance(arg, Loader) else arg, args)
     peaks, owners = rates_of(options.learning_rate, layout.params_tree(x0), grid)
-    candidates, optimizer_axis = grid.choices("optimizer", options.optimizer, "{'sgd': optax.sgd, 'adam': optax.adam}")
+    candidates, optimizer_axis = options.optimizers(grid)
     rates = scheduled(peaks, options.schedule, grid)
     hyperparams = grid.mark(dict(options.hyperparams or {}), "")
     rule = _mark_thresholds(options.stop, grid)

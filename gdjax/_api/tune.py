@@ -55,7 +55,7 @@ def tune(fun: Callable[..., object], x0: object, **options: object) -> Sweep:
         raise TypeError("tune chooses the rates and prunes by itself: learning_rate may only be one number, a guess.")
     guess = math.log10(checks.real("learning_rate", rate) or 0.1)
     grid = Grid(is_sweep=True)
-    optimizers, axis = grid.choices("optimizer", call.optimizer, "{'sgd': optax.sgd, 'adam': optax.adam}")
+    optimizers, axis = call.optimizers(grid)
     study = _Study(call, axis)
     try:
         for label, optimizer in zip(cast(list[str], grid.axes[axis]) if axis else [""], optimizers, strict=True):
@@ -92,8 +92,7 @@ class _Study:
         machine = Machine(call.devices, may_share=True)
         self.is_wide, self._axis, self._peers = machine.platform != "cpu", axis, machine.peers
         self._file = None if call.checkpoint is None else Autosave(call.checkpoint, machine.peers)
-        saved = self._file.load() if self._file else None
-        self._earlier = call.resume if saved is None else saved
+        self._earlier = (self._file and self._file.load()) or call.resume
         self._deadline = None if call.time_limit is None else time.monotonic() + call.time_limit
         self.parts: dict[str, Sweep] = {}
         self.label, self._rounds = "", 0

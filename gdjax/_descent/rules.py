@@ -204,7 +204,7 @@ def traced(rule: Rule, point: Point, layout: Layout, aux: Structure[ArrayTree]) 
     def restore(bound: Leaves, point: Point) -> tuple[Rule, Point]:
         rule, fixed = structure.fill(bound)
         params, grad, extra, state = map(jax.tree.leaves, (point.params, point.grad, point.aux, point.state))
-        tree, state_tree, *_ = *layout.trees(params, state, fixed), None
+        tree, state_tree = layout.model_and_state(params, state, fixed)
         trees = {"params": tree, "grad": layout.params_tree(grad), "aux": aux.fill(extra), "state": state_tree}
         return rule, Point(step=point.step, loss=point.loss, **trees, update_norm=None, finding=None, sign=point.sign)
 

@@ -58,9 +58,9 @@ class Grid:
         roles = {axis: members[0][0].split(".")[0] for axis, members in self._members.items()}
         for axis, (first, *others) in self._members.items():
             settings[axis] = {axis: cast(np.ndarray, first[1])}
-            for name, values in [first] * (
-                bool(others) and first[0] != axis and roles[axis] not in DATA_ROLES
-            ) + others:
+            # On a named axis that several settings share, the first goes by its own name too.
+            has_second_name = others and first[0] != axis and roles[axis] not in DATA_ROLES
+            for name, values in [first, *others] if has_second_name else others:
                 role = name.split(".")[0]
                 while name in roles:
                     name += "'"

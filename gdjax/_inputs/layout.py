@@ -47,6 +47,12 @@ class Layout:
         """What `fun` gets before `args`: `x0` as the user gave it, and `state` if there is one."""
         return self.structure.fill(self.packing.unpack(params), state, fixed)
 
+    def model_and_state(
+        self, params: Iterable[Array], state: Leaves, fixed: Leaves
+    ) -> tuple[ArrayTree, ArrayTree | None]:
+        trees = self.trees(params, state, fixed)
+        return trees[0], trees[1] if self.takes_state else None
+
     def params_tree(self, params: Iterable[Array]) -> ArrayTree:
         """The user's tree with None for all that is no parameter, as optax needs it."""
         return self.params_structure.fill(self.packing.unpack(params))

@@ -92,7 +92,7 @@ def _rise(result: "Result", since: str) -> float:
     """How much worse the last loss is than an earlier one, relative to that."""
     last = float(result.evidence["last_loss"])
     earlier = float(result.evidence.get(since, last))
-    return (earlier - last if result.maximized else last - earlier) / (abs(earlier) or 1)
+    return result.sign * (last - earlier) / (abs(earlier) or 1)
 
 
 def _floats(result: "Result") -> list[np.ndarray]:

@@ -31,7 +31,7 @@ def measure(runs: Outcome, by: str | None = None, argument: str = "by") -> tuple
     """The name and the values of the loss or of a metric, and the sign that makes lower better."""
     by = by or runs.monitor or "loss"
     if by == "loss":
-        return by, np.asarray(runs.loss).astype(float), -1 if runs.maximized else 1
+        return by, np.asarray(runs.loss).astype(float), runs.sign
     if runs.metrics is None:
         raise ValueError(f"{argument} must be 'loss' or 'steps', not {by!r}: these runs recorded no metrics.")
     by = runs.monitor if runs.monitor == f"-{by}" else by  # The call has said which way is better.
@@ -51,7 +51,7 @@ def far_worse(runs: "Sweep") -> np.ndarray:
     def is_problem(axis: str) -> bool:
         return (axis, "args") in runs.roles or ((axis, "concat") in runs.roles and axis != "optimizer")
 
-    losses, sign = scores(runs, "loss"), -1 if runs.maximized else 1
+    losses, sign = scores(runs, "loss"), runs.sign
     problem = settings.groups(runs, filter(is_problem, runs.settings))
     lowest = np.full(problem.max() + 1, np.inf)
     np.minimum.at(lowest, problem, losses.ravel())

@@ -45,9 +45,7 @@ def migrate(fields: dict[str, object]) -> dict[str, object]:
 def under_the_new_default(piece: Piece) -> Piece:
     """Let a call without `stop` resume what it saved under its old default. Runs that it ended get a review."""
     call, (cause,) = piece["call"], piece["state"]["cause"]
-    if piece["values"] or not (
-        call.get("stop rules") == "grad_norm 2" and np.array_equal(call["stop numbers"], [1e-5])
-    ):
+    if call.get("stop rules") != "grad_norm 2" or not np.array_equal(call["stop numbers"], [1e-5]):
         return piece
     cause = np.where(np.isin(cause, (Cause.RULE_CONVERGED, Cause.REPEAT)), np.int32(Cause.PENDING), cause)
     state = {name: arrays for name, arrays in piece["state"].items() if name != "stop"} | {"cause": [cause]}

@@ -77,6 +77,11 @@ class Outcome:
         return self.cause.shape
 
     @property
+    def sign(self) -> int:
+        """The factor on the loss that makes lower better."""
+        return -1 if self.maximized else 1
+
+    @property
     def _status_numbers(self) -> np.ndarray:
         return cast(np.ndarray, jnp.asarray(STATUS_OF)[self.cause] if is_traced(self.cause) else STATUS_OF[self.cause])
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, SupportsFloat, cast, overload
 
@@ -90,28 +90,30 @@ class Sweep(Outcome):
         fields = {name: ragged.pick(getattr(self, name), full) for name in PER_RUN}
         fields |= {name: getattr(self, name) for name in SHARED} | {"checkpoint": checkpoint}
         fields["curves"] = ragged.pick(self.curves, full) if isinstance(self.curves, History) else self.curves
-        place = dict(zip(self.axes, full, strict=True))
-        if slices := {axis: at for axis, at in place.items() if isinstance(at, slice)}:
-            axes = {axis: settings.along(self.axes[axis], at) for axis, at in slices.items()}
-            fields |= {"axes": axes, "roles": self.roles, "lanes": self.lanes[full]}
-            if self.places is not None:
-                return Sweep.of(
-                    fields | {"settings": self.settings, "places": {a: at[full] for a, at in self.places.items()}}
-                )
-            # An axis that leaves the shape stays a setting, as after `select`.
-            ranges = {
-                a: at if isinstance(at, slice) else np.array([at]) for a, at in place.items() if not is_traced(at)
-            }
-            kept = {a: {n: settings.along(v, at) for n, v in self.settings[a].items()} for a, at in ranges.items()}
-            kept = {a: kept.get(a, members) for a, members in self.settings.items() if a in kept or a not in place}
-            return Sweep.of(fields | {"settings": kept, "places": None})
+        is_one_run = not any(isinstance(at, slice) for at in full)
+        return self._as_result(fields, full) if is_one_run else self._as_sweep(fields, full)
+
+    def _as_result(self, fields: dict[str, object], full: tuple[int | slice, ...]) -> Result:
         if isinstance(self.curves, list):
             fields["curves"] = curves.history(self.curves, np.asarray(self.lanes[full]))
-        at = dict.fromkeys(self.settings, 0) | cast(dict[str, int], place)
-        at = at if self.places is None else settings.place_of(self, cast(int, full[0]))
+        at = settings.place_at(self, cast(tuple[int, ...], full))
         shown = tuple((name, at[axis]) for name, axis in settings.shown(self, at).items())
         fields["params"], fields["state"] = on_device((fields["params"], fields["state"]))
         return Result.of(fields | {"setting": settings.setting_at(self, at), "index": full, "shown": shown})
+
+    def _as_sweep(self, fields: dict[str, object], full: tuple[int | slice, ...]) -> "Sweep":
+        place, kept = dict(zip(self.axes, full, strict=True)), dict(self.settings)
+        axes = {axis: settings.along(self.axes[axis], at) for axis, at in place.items() if isinstance(at, slice)}
+        fields |= {"axes": axes, "roles": self.roles, "lanes": self.lanes[full]}
+        if self.places is not None:
+            return Sweep.of(fields | {"settings": kept, "places": {axis: at[full] for axis, at in self.places.items()}})
+        for axis, at in place.items():
+            if is_traced(at):
+                del kept[axis]
+            else:  # An axis that leaves the shape stays a setting, as after `select`.
+                positions = at if isinstance(at, slice) else np.array([at])
+                kept[axis] = {name: settings.along(values, positions) for name, values in kept[axis].items()}
+        return Sweep.of(fields | {"settings": kept, "places": None})
 
     def _run(self, number: int | np.integer) -> Result:
         """The run at a flat index, to be looked at. It leaves out what `resume` needs, which takes time to gather."""
@@ -227,6 +229,10 @@ class Sweep(Outcome):
 
         full = [*before, *itertools.repeat(slice(None), missing), *after]
         return tuple(map(position, full, self.axes.values(), self.shape))
+
+
+def outcome_of(fields: Mapping[str, object]) -> Result | Sweep:
+    return Sweep.of(fields) if "axes" in fields else Result.of(fields)
 
 
 def _flat_indices(full: tuple[int | slice, ...], shape: tuple[int, ...]) -> np.ndarray:

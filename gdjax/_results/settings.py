@@ -36,12 +36,16 @@ def pinned(runs: "Sweep") -> list[str]:
     return [axis for axis in runs.settings if axis not in runs.axes and runs.places is None]
 
 
-def place_of(runs: "Sweep", run: int) -> dict[str, int]:
-    """The positions of one run, given by its flat index."""
+def place_at(runs: "Sweep", index: tuple[int, ...]) -> dict[str, int]:
+    """The positions of one run, on the axes that it has."""
     if runs.places is None:
-        found = zip(runs.axes, map(int, np.unravel_index(run, runs.shape)), strict=True)
-        return dict.fromkeys(runs.settings, 0) | dict(found)
-    return {axis: int(at[run]) for axis, at in runs.places.items() if at[run] >= 0}
+        return dict.fromkeys(runs.settings, 0) | dict(zip(runs.axes, index, strict=True))
+    return {axis: int(at[index]) for axis, at in runs.places.items() if at[index] >= 0}
+
+
+def place_of(runs: "Sweep", run: int) -> dict[str, int]:
+    """The same, by the run's flat index."""
+    return place_at(runs, tuple(map(int, np.unravel_index(run, runs.shape))))
 
 
 def setting_at(runs: "Sweep", place: Mapping[str, int]) -> dict[str, ArrayTree]:

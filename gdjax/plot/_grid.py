@@ -92,7 +92,7 @@ def _axis_scale(runs: Sweep, name: str) -> str:
 
 def _in_view(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
     """Not the costs of runs that were pruned, or whose loss ended far worse than it began."""
-    start = (-1 if runs.maximized else 1) * np.asarray(runs.evidence["start_loss"], float)
+    start = runs.sign * np.asarray(runs.evidence["start_loss"], float)
     is_sane = (y == "steps") | ((analysis.scores(runs, "loss") <= start + np.abs(start)) & (runs.cause != Cause.PRUNED))
     return costs[np.isfinite(costs) & (is_sane if (is_sane & np.isfinite(costs)).any() else True)]
 

@@ -43,7 +43,7 @@ def path(
     if (size := trails[0].shape[1]) > 2:
         raise ValueError(f"plot.path draws one or two parameters, not {size}: try plot.curves.")
     losses = [np.asarray(h.loss, float)[: len(trail)] for h, trail in zip(histories, trails, strict=True)]
-    sign = -1 if source.maximized else 1
+    sign = source.sign
     # A run that explodes is shown only as it leaves.
     seen = np.vstack([t if sign * f[-1] <= sign * f[0] else t[:3] for t, f in zip(trails, losses, strict=True)])
     seen = seen[np.isfinite(seen).all(axis=1)]

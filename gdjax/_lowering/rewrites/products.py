@@ -36,7 +36,7 @@ def sum_of_rows(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
     if eqn.primitive.name != "reduce_sum" or operands[0].ndim != 2 or tuple(eqn.params["axes"]) != (0,):
         return None
     (rows,) = operands
-    return [lax.full(rows.shape[:1], 1, rows.dtype) @ rows] if rows.dtype == np.float32 else None
+    return [lax.full(rows.shape[:1], 1, rows.dtype) @ rows] if rows.dtype in (np.float32, np.float64) else None
 
 
 def as_matrices(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
