@@ -217,3 +217,9 @@ gdjax.sweep(loss, 1, args=gdjax.minibatches(rows, 10, jax.random.key(0)), learni
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
     assert int(run_python("-c", code)) < 900_000
+
+
+def test_a_long_sum_in_a_batch_keeps_its_digits():
+    data = gdjax.minibatches(np.full((4, 2**20), 0.1, np.float32), 2, jax.random.key(0))
+    result = minimize(lambda w, batch: jnp.mean(jnp.abs(batch - w)), 0, args=data, learning_rate=0, max_steps=1)
+    assert result.loss == approx(0.1, rel=1e-5)

@@ -110,3 +110,18 @@ def test_rows_last_equals_the_plain_gradient(operations):
     is_finite = np.isfinite(moved).all(axis=(1, 2))
     assert np.array_equal(runs.failed, ~is_finite)
     np.testing.assert_allclose(runs.params[is_finite], moved[is_finite], rtol=1e-10)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_wide_first_layer_trains_as_in_a_hand_written_loop(width):
+    random = np.random.default_rng(2)
+    data = jnp.asarray(random.normal(size=(160, 20))), jnp.asarray(random.integers(0, 3, 160))
+    layers = [{"w": random.normal(size=(m, n)) / 4, "b": np.zeros(n)} for m, n in [(20, 70), (70, 3)]]
+    stream = gdjax.minibatches(data, 40, jax.random.key(0))
+    with engine(width=width):
+        run = sweep(loss, layers, args=stream, learning_rate=[0.1, 0.2, 0.3], max_steps=6)[1]
+    for count in range(6):
+        grad = jax.grad(loss)(layers, stream.at(jnp.int32(count)))
+        layers = jax.tree.map(lambda x, g: x - 0.2 * g, layers, grad)
+    expected = layers, loss(layers, data), optax.tree.norm(jax.grad(loss)(layers, data))
+    chex.assert_trees_all_close((run.params, run.loss, run.grad_norm), expected, rtol=1e-9, atol=1e-12)
