@@ -52,5 +52,5 @@ if __name__ == "__main__":
     small = list(workloads.load().items())[:5]
     ratios, extras = zip(*(default_rule(*item) for item in small), strict=True)
     print(f"medians: {statistics.median(ratios):.2f}x, {statistics.median(extras):.2f} s")
-    for count in (25, 100, 400):
+    for count in (25, 100, 200):
         many_leaves(count)

@@ -22,6 +22,7 @@ from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, byte_count, example
 
 CACHED_PROBLEMS = 32
+_SHORT_STEP = 100
 
 
 class Signature(NamedTuple):
@@ -95,7 +96,8 @@ class Programs:
             self._compiled[stage, plan, device] = pool.submit(plain.compile)
 
     def _compiler(self, stage: Stage, plan: Strategy, device: jax.Device) -> Callable[[], jax.stages.Compiled]:
-        if stage == "review":  # XLA compiles a program this long sooner as separate kernels.
+        # A review is many times as long as a step, and XLA compiles a long program far sooner as separate kernels.
+        if stage == "review" or (stage == "quick_review" and self.profile.equations > _SHORT_STEP):
             plan = replace(plan, one_kernel=False)
         traced, options = self.trace(stage, plan, device), {}
         if device.platform == "cpu":
