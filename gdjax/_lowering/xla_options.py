@@ -5,6 +5,7 @@ import math
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from gdjax._lowering.one_kernel import needs_no_library
 from gdjax._lowering.strategy import Strategy
 from gdjax._tracing import jaxprs
 
@@ -20,11 +21,12 @@ _LONGEST_PLAIN_SUM = 2**17  # In float32, a plain sum of this many equal terms m
 def for_cpu(stage: str, plan: Strategy, program: Jaxpr, has_minibatches: bool) -> Options:
     # The search for a minimum needs the last digits of a sum, and training on batches does not.
     longest = _LONGEST_PLAIN_SUM if has_minibatches and "review" not in stage else _SHORT_SUM
+    equations = list(jaxprs.equations(program))
     skipped = {
         # It makes several slow kernels of each reduction.
-        "tree_reduction_rewriter": all(_may_be_plain(eqn, longest) for eqn in jaxprs.equations(program)),
+        "tree_reduction_rewriter": all(_may_be_plain(eqn, longest) for eqn in equations),
         # Under JAX 0.10 it drops barriers before they have had any effect, but one kernel cannot hold them there.
-        "cse_barrier_expander": not plan.one_kernel,
+        "cse_barrier_expander": not (plan.one_kernel and all(map(needs_no_library, equations))),
         "cpu-parallel-task-assigner": plan.fills_cores,
     }
     options: Options = {
