@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax._descent import guarded, report
@@ -80,4 +81,14 @@ def step(
     new, old = moved.state.point, run.state.point
     is_steady = repeats and not (problem.objective.streams or old.model_state)
     point = new._replace(step=old.step) if is_steady else old._replace(params=new.params)
-    return select(moves, moved, run._replace(state=run.state._replace(point=point)))
+    return jax.tree.map(partial(_blend, moves), moved, run._replace(state=run.state._replace(point=point)))
+
+
+def _blend(moves: Array, new: Array, old: Array) -> Array:
+    """A select whose second choice is a sum, which is `old` wherever it is chosen.
+
+    JAX 0.10 compiles a plain select in place to a masked store, which doubles a small step's time on AMD's AVX2.
+    """
+    if new is old:
+        return old
+    return lax.select(moves, new, old + moves.astype(old.dtype) if jnp.issubdtype(old.dtype, jnp.number) else old)
