@@ -9,7 +9,7 @@ from gdjax._engine.group import Group
 
 _CALL_SECONDS = 0.25  # Ctrl-C should wait no longer than this for a device.
 _CHUNK_SECONDS = 0.5  # The progress bar and the callback should wait no longer than this.
-_SYNC_SECONDS = 5e-4  # A sync costs about this, besides moving lanes.
+_SYNC_SECONDS = 1.5e-3  # A sync costs about this, besides moving lanes.
 _OPERATION_SECONDS = 1e-9  # This cautious guess sizes the first chunk.
 
 

@@ -29,7 +29,7 @@ from gdjax._tracing.trees import Leaves, byte_count
 T = TypeVar("T")
 Rows = tuple[np.ndarray, History]  # New rows of history, and the lane of each.
 
-_BYTE_SECONDS = 5e-10  # Moving a byte of state takes about this long.
+_BYTE_SECONDS = 2e-9  # Moving a byte of state takes about this long, with the bookkeeping of its lane.
 _COMPILE_SECONDS = 3.0  # A narrower tile is compiled only once it would have saved this long.
 
 
