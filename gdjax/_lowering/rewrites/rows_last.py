@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves
 
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
+_VECTOR = 16  # A product whose last axis is shorter than this takes twice as long.
 
 
 class _Flipped(NamedTuple):
@@ -58,7 +59,10 @@ def _apply(otherwise: _Apply, eqn: JaxprEqn, operands: list[_Value]) -> list[_Va
         if is_layer(eqn):
             return [_Flipped(_bind(eqn, arrays[::-1], dimension_numbers=(tuple(summed[::-1]), ((), ()))))]
         if all(summed):
-            return [_bind(eqn, arrays, dimension_numbers=(tuple(summed), ((), ())))]
+            product = _bind(eqn, arrays, dimension_numbers=(tuple(summed), ((), ())))
+            # The gradient of a last layer's weights is transposed next, and XLA would do that by swapping the operands.
+            is_flat = product.ndim == 2 and len(product) < min(product.shape[1], _VECTOR)
+            return [lax.optimization_barrier(product) if is_flat else product]
     if any(is_flipped) and name in jaxprs.POINTWISE:
         return [_Flipped(_bind(eqn, list(map(_transposed, operands))))]
     if any(is_flipped) and name in _REDUCTIONS and eqn.params["axes"]:
