@@ -113,7 +113,7 @@ class Programs:
         inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "score": (run,)}.get(stage, (run, x0))
         if "review" in stage:  # These differentiate the gradient, which the rewrites do not allow.
             plan = replace(plan, rewrites=(), rows_last=False)
-        layout = plan if stage in CHANGES_STATE else plan.untiled()
+        layout = plan if stage in CHANGES_STATE else plan.for_one_pass()
 
         def run_stage(shared: Leaves, per_lane: Leaves, *inputs: object) -> tuple[object, Progress | None]:
             output = over_tiles(stage, signature.definition, layout, self._row, shared, per_lane, *inputs)

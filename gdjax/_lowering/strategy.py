@@ -29,6 +29,7 @@ _CPU_RULES = convolutions.convolve, functions.log1p, indexing.by_comparison, pac
 class Strategy:
     width: int  # The lanes that step together.
     tiles: int = 1  # The tiles that one call takes, one after another.
+    pass_width: int = 0  # If set, about this many lanes pass over the whole data together, to stay in the cache.
     elementwise: bool = False  # Whether lanes go on the last axis, through `LanesLast`.
     rows_last: bool = False  # Whether the rows of a batch go on the last axis, through `rows_last.run`.
     rewrites: tuple[Rule, ...] = ()  # The rules for the equations of the loss.
@@ -47,9 +48,13 @@ class Strategy:
     def capacity(self) -> int:
         return self.width * self.tiles
 
-    def untiled(self) -> "Strategy":
-        """For the stages without a loop, which compile sooner as one wide tile."""
-        return replace(self, width=self.capacity, tiles=1) if self.one_kernel else self
+    def for_one_pass(self) -> "Strategy":
+        """The same lanes in the tiles that suit a stage which takes no steps."""
+        if self.one_kernel:  # It compiles sooner as one wide tile.
+            return replace(self, width=self.capacity, tiles=1)
+        fits = (width for width in range(self.pass_width or self.width, self.width) if self.width % width == 0)
+        width = next(fits, self.width)
+        return replace(self, width=width, tiles=self.capacity // width)
 
     def halved(self) -> "Strategy":
         if self.width > 1:
@@ -94,7 +99,8 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
         return Strategy(1, tiles, elementwise=True, rewrites=_CPU_RULES, library=True)
     width = _power_of_two(min(2 * share - 1, _CACHE_BYTES // profile.footprint, 1024))
     if has_own_matrices or has_minibatches or profile.has_convolution or width < 32:
-        return _in_products(profile, share, has_own_matrices or has_minibatches, has_minibatches)
+        strategy = _in_products(profile, share, has_own_matrices or has_minibatches, has_minibatches)
+        return replace(strategy, pass_width=4 if has_own_matrices else 32) if has_minibatches else strategy
     if is_simple:
         return Strategy(min(width, _VECTOR_WIDTH // 2), elementwise=True)
     return Strategy(width // 4, rewrites=_CPU_RULES)
