@@ -28,7 +28,9 @@ class Landscape:
     def __init__(self, objective: Objective, point: Evaluation, x0: Leaves, is_free: Array, limits: Tolerances) -> None:
         self._objective, self._rest, self.limits, self.is_free = objective, point.place[1:], limits, is_free
         (x, self._unravel), start = as_real_vector(point.params), as_real_vector(x0)[0]
-        size = jnp.maximum(jnp.abs(x), jnp.abs(start))
+        # An entry that starts at zero and returns there ends so small that its curvature would underflow in that unit.
+        least = jnp.where((start == 0) & (x != 0), float(jnp.finfo(x.dtype).tiny) ** (1 / 3), jnp.abs(start))
+        size = jnp.maximum(jnp.abs(x), least)
         self.unit = jnp.where(size > 0, power_of_two(size), 1)  # Scaling by it is exact, and keeps products in range.
         self.x, self.start = x / self.unit, start / self.unit
         self.centre, self._stiffness = self.x, jnp.zeros_like(x)
