@@ -196,6 +196,26 @@ def test_data_that_32_bits_would_spoil_is_refused_and_right_with_x64(standard_pr
         assert float(solve().params) == pytest.approx(right)
 
 
+def line(p, x, y):
+    return jnp.mean((p[0] + p[1] * x - y) ** 2)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize("x_offset, y_offset", [(1.7e9, 0), (0, 1e9)])
+def test_an_offset_that_spoils_only_the_answer_is_refused(standard_promotion, x_offset, y_offset, is_captured):
+    x, y = x_offset + np.arange(100.0), y_offset + np.arange(100.0) / 20
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        minimize(lambda p: line(p, x, y), [0, 0]) if is_captured else minimize(line, [0, 0], args=(x, y))
+
+
+@pytest.mark.parametrize("intercept, bound, right", [(0, None, [0, 3]), (-1, 0, [0, 3 - 3 / 19])])
+def test_a_harmless_offset_is_not_refused(standard_promotion, intercept, bound, right):
+    widths, x = np.diff(np.linspace(0, 1, 11)), np.arange(10.0)  # The widths differ in their last digits.
+    project = None if bound is None else lambda p: jnp.maximum(p, bound)
+    result = minimize(lambda p, w: line(p, x, 3 * x + intercept) * w.sum(), [0, 0], args=widths, project=project)
+    assert result.converged and result.params == pytest.approx(right, abs=1e-3)
+
+
 def test_sound_data_is_not_refused(standard_promotion):
     runs = sweep(lambda x, bits: (x - 2**bits) ** 2, 0, args=over([2, 8]), learning_rate=0.5)
     assert runs.params.tolist() == [4, 256]

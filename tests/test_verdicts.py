@@ -88,6 +88,46 @@ def test_awkward_minima(fun, x0, right, x64):
     np.testing.assert_allclose(result.params, right, 1e-2, 1e-3 * (0 in np.ravel(right)))
 
 
+def fit_each(loss, designs, targets):
+    """Linear models with default settings, from zeros."""
+    data = tuple(over(jnp.asarray(values), name="case") for values in (designs, targets))
+    return sweep(lambda w, design, y: loss(design @ w - y, w), np.zeros(np.shape(designs)[-1]), args=data)
+
+
+@pytest.mark.parametrize(
+    "columns, right",
+    [([T**0, 10 * T], [0, 3]), ([T**0, np.sin(6 * T), np.cos(6 * T), np.sin(12 * T), T], [2, 0, -1, 0, 0])],
+)
+def test_exact_fits_whose_parameters_start_and_end_at_zero(columns, right):
+    designs = np.stack(columns, axis=1) * np.arange(1, 41)[:, None, None]
+    runs = fit_each(lambda error, _: jnp.mean(error**2), designs, designs @ right)
+    assert runs.converged.all()
+    np.testing.assert_allclose(runs.params, np.tile(right, (40, 1)), atol=1e-3)
+
+
+def test_median_regression_converges_where_linear_programming_does():
+    random = np.random.default_rng(1)
+    designs = random.uniform([1, 0], [1, 10], (20, 40, 2))
+    targets = designs @ [2, 1] + random.normal(size=(20, 40)) / 3
+    runs = fit_each(lambda error, _: jnp.mean(jnp.abs(error)), designs, targets)
+    assert runs.converged.all()
+    for found, design, y in zip(runs.params, designs, targets, strict=True):
+        slack = np.hstack([design, np.eye(40), -np.eye(40)])
+        assert found == approx(optimize.linprog([0, 0] + [1] * 80, A_eq=slack, b_eq=y).x[:2], rel=5e-3)
+
+
+def test_a_gradient_that_is_rounded_away_is_no_minimum():
+    """optax's Huber loss adds each error to 1 on the way back, so its gradient is zero for those under 1e-7."""
+    sizes = np.geomspace(1e-12, 1, 13)
+    runs = fit_each(lambda error, _: jnp.mean(optax.huber_loss(error)), [A] * 13, np.outer(sizes, A.sum(axis=1)))
+    is_right = np.abs(runs.params / sizes[:, None] - 1).max(axis=1) < 1e-2
+    assert not (runs.converged & ~is_right).any() and runs.converged[-3:].all() and not is_right[0]
+
+
+def test_a_well_that_is_narrower_than_the_tolerance():
+    assert minimize(lambda x: -jnp.exp(-(((x - 656) / 0.05) ** 2)), 656).converged
+
+
 @pytest.mark.parametrize(
     "fun, x0", [(lambda p: (p[0] * p[1] - 1) ** 2, [3, 2]), (lambda x: bowl(jax.nn.relu(1 - x)), [-3, 0])]
 )
@@ -100,6 +140,7 @@ def test_minima_that_are_not_single_points(fun, x0):
     "fun, x0, word",
     [
         (jnp.cos, 0, "a maximum"),
+        (lambda x: (x - 2) ** 3, 2, "dead plateau"),
         (lambda p: p[0] ** 2 - p[1] ** 2, [1, 0], "saddle"),
         (lambda w: bowl(w[1:] - 1) - w[0] ** 2, np.zeros(80), "saddle"),
         (lambda x: (jax.nn.relu(x) - 1) ** 2, -1, "dead plateau"),

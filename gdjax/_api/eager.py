@@ -33,6 +33,17 @@ def start_of(job: Job, lane: int) -> Leaves:
     return job.problems[0].objective.project(job.grid.by_lane(job.x0, np.array(lane)))
 
 
+def end_of(result: Outcome, lane: int) -> tuple[Leaves, Leaves, int]:
+    """The run's last parameters, model state and step, as the kernel holds them."""
+    alone = pieces.take(result.checkpoint, np.array([lane]), result.cause.size)
+    assert alone is not None
+    state = alone["pieces"][0]["state"]
+    params, model_state, (step,) = (
+        cast(Leaves, [x[0] for x in state[name]]) for name in ("params", "model_state", "step")
+    )
+    return params, model_state, int(step)
+
+
 def evaluate_start(options: Options, job: Job) -> None:
     evaluate(options, job, 0, start_of(job, 0), as_traced(job, args_of(job, 0)), 0)
 
@@ -72,13 +83,9 @@ def replay_failure(options: Options, job: Job, result: Outcome) -> None:
     """Evaluate the first run that met a NaN where it did, so that `jax.debug_nans` can point at the user's line."""
     lanes = np.flatnonzero(np.isin(result.cause, (Cause.BAD_LOSS, Cause.BAD_GRADIENT, Cause.NON_FINITE)))
     if lanes.size and result.checkpoint:
-        lane, alone = int(lanes[0]), pieces.take(result.checkpoint, lanes[:1], result.cause.size)
-        assert alone is not None
-        state = alone["pieces"][0]["state"]
-        params, model_state, (step,) = (
-            cast(Leaves, [x[0] for x in state[name]]) for name in ("params", "model_state", "step")
-        )
-        evaluate(options, job, lane, params, as_traced(job, args_of(job, lane)), int(step), model_state)
+        lane = int(lanes[0])
+        params, model_state, step = end_of(result, lane)
+        evaluate(options, job, lane, params, as_traced(job, args_of(job, lane)), step, model_state)
 
 
 def as_traced(job: Job, args: tuple[object, ...]) -> tuple[object, ...]:

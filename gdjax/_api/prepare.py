@@ -71,7 +71,7 @@ def prepare(options: Options, is_sweep: bool, platform: str, window: Window | No
         return prepare(options, is_sweep, platform, window).problems
 
     job = Job(x0, problems, problems_for, optimizer_axis, grid, max_steps, layout, aux, metrics, monitor, arguments)
-    narrowing.check(options, job)
+    narrowing.check_start(options, job)
     if objective.projection is not None:
         check_projection(objective.projection, grid.by_lane(x0, np.array(0)))
     return job

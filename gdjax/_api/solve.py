@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import jax
 
-from gdjax._api import differentiate, eager
+from gdjax._api import differentiate, eager, narrowing
 from gdjax._api.assemble import fields_of_job, fields_of_report
 from gdjax._api.listeners import Autosave, Snapshots
 from gdjax._api.options import Options
@@ -42,6 +42,7 @@ def solve(kind: type[R], options: Options) -> R:
             with jax.disable_jit():
                 eager.evaluate_start(options, job)
         result = _on_host(kind, job, options, machine, feed)
+        narrowing.check_answer(options, job, result)
     if debugs_nans:
         eager.replay_failure(options, job, result)
     return result

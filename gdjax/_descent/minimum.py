@@ -17,7 +17,6 @@ from gdjax._tracing.trees import select
 
 _OVERSHOOT = 8  # This many Newton steps pass the minimum of up to an eighth power.
 _VALLEY_PROBES = (-0.9, 0.9, -32, 32)  # These are multiples of the parameters' size.
-_KINK_PROBES = 200
 
 
 class Past(NamedTuple):
@@ -26,6 +25,7 @@ class Past(NamedTuple):
     most_products: Array  # Its budget of products with the Hessian. It is zero for a lane that wants no check.
     has_rested: Array  # Whether the run has stopped making progress, as it does at a kink.
     was_far: Array  # Whether the last check saw no minimum nearby. Then a loss of zero is an underflow, not a hinge.
+    searches: bool  # Whether it searches along lines, and so lands on a kink where other runs hop across it.
 
 
 def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -> Finding:
@@ -46,12 +46,18 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     is_tiny = jnp.abs(x) <= tight * start_size
 
     # No parameter can be placed better than the rounding of the others, and of the loss's own terms, allows.
-    rounding = 4 * limits.eps * (coupled + jnp.sqrt(loss) * lax.rsqrt(jnp.where(is_linear, jnp.inf, model.diagonal)))
+    reach = lax.rsqrt(jnp.where(is_linear, jnp.inf, model.diagonal))  # A move of this length changes the loss by 1/2.
+    rounding = 4 * limits.eps * (coupled + jnp.sqrt(loss) * reach)
     noise = jnp.minimum(model.amplification * rounding, limits.loose / 10 * coupled + rounding)
+    # Orthogonal terms still share their rounding, so an entry that has come to rest within it is at zero.
+    dust = 8 * limits.eps * norm(jnp.sqrt(model.diagonal) * x) * reach
+    noise = jnp.maximum(noise, jnp.where(past.has_rested & (jnp.abs(x) < jnp.minimum(dust, 0.999 * coupled)), dust, 0))
     # Look well beyond the Newton step, at zero, and across the tolerance.
     is_leading, overshoot = _leaders(step, model.diagonal, grad, jnp.abs(x), noise + around.blur * jnp.abs(x))
-    box = jnp.where(jnp.abs(x) <= tight * jnp.maximum(sizes[1], start_size), 2, loose) * jnp.abs(x)
-    moves = jnp.stack([overshoot * step, jnp.where(is_tiny, around.centre, 0), box * jnp.sign(grad)])
+    is_small = jnp.abs(x) <= tight * jnp.maximum(sizes[1], model.coupled.max(axis=0))
+    box = jnp.where(is_small, 2 * jnp.abs(x) + limits.eps * coupled, loose * jnp.abs(x))
+    across = jnp.where((grad == 0).all(), loose * (jnp.abs(x) + jnp.sqrt(loss) * reach), box * jnp.sign(grad))
+    moves = jnp.stack([overshoot * step, jnp.where(is_tiny, around.centre, 0), across])
     losses, (grad_beyond, grad_at_zero, grad_across) = around.map(around.evaluate, around.centre[None] - moves)
 
     # A minimum at zero has no size, so the start's stands in for it.
@@ -63,7 +69,10 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     has_turned = (jnp.sign(grad_beyond) * jnp.sign(grad) < 0) | is_hinge
     is_slope = model.is_cut_short | jnp.any((is_linear & (grad != 0)) | (is_leading & ~has_turned))
     is_singular, is_flat = model.is_singular, is_linear & (grad == 0) & around.is_free
-    is_unresolved = ~model.is_solved & ~model.is_cut_short
+    # Cancellation can round a gradient away, as that of a Huber loss on tiny data. The loss then changes without it.
+    is_felt = jnp.abs(losses[2] - around.loss).astype(x.dtype) > jnp.sum(model.diagonal * jnp.square(across)) / 4
+    is_numb = (grad_across == grad).all() & is_felt & ~is_linear.all()
+    is_unresolved = (~model.is_solved & ~model.is_cut_short) | is_numb
     is_dead = no = jnp.bool_(False)
     if thorough:
         is_dead, is_lower, is_tilted = _probe_flat_directions(around, model, is_flat, past)
@@ -79,7 +88,8 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
 
     # At a kink, the gradient changes across the tolerance by far more than the Hessian explains.
     smooth = model.diagonal * (loose * coupled + box)
-    may_be_kink = past.has_rested & (error > loose) & jnp.any(jnp.abs(grad_across - grad) > 4 * smooth)
+    jumps = jnp.where((grad == 0).all(), 0, jnp.abs(grad_across - grad))
+    may_be_kink = past.has_rested & (error > loose) & jnp.any(jumps > 4 * smooth)
     if not thorough:
         is_unclear = (
             may_be_kink
@@ -88,7 +98,8 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
         )
         return finding._replace(shape=jnp.where(is_unclear, Shape.UNCHECKED.value, shape))
     at_kink = jnp.int32(Shape.BOWL), jnp.full_like(error, loose), norm(box * around.unit), jnp.sum(jnp.abs(grad) * box)
-    is_kink = _is_kink(around, box, smooth, may_be_kink & ~is_dead)
+    box = jnp.where(is_small, box, box / 10) if past.searches else box
+    is_kink = _is_kink(around, box, jnp.maximum(smooth, jumps), may_be_kink & ~is_dead)
     return select(is_kink, Finding(*at_kink, finding.progress, is_stuck=~no), finding)
 
 
@@ -133,20 +144,34 @@ def _probe_flat_directions(around: Landscape, model: Newton, is_flat: Array, pas
     return ~(is_unused | is_cup | is_floor), jnp.any(along < loss - margin), model.has_null & (tilt > 4 * explained)
 
 
-def _is_kink(around: Landscape, box: Array, smooth: Array, is_wanted: Array) -> Array:
-    """Whether a mix of the gradients within `box` of the point is zero. It is sought by the Frank-Wolfe method."""
-    scale = jnp.maximum(jnp.abs(around.grad), smooth)
+def _is_kink(around: Landscape, box: Array, jumps: Array, is_wanted: Array) -> Array:
+    """Whether a mix of the gradients within `box` of the point is zero. It is sought by the Frank-Wolfe method.
+
+    `jumps` is about how much each entry of the gradient changes across the box.
+    """
+    size, scale = jnp.abs(around.x), jnp.maximum(jnp.abs(around.grad), jumps)
     scale = jnp.where(scale > 0, scale, 1)
+    dust = 100 * around.limits.eps * jnp.max(scale * size) / scale
+    box = jnp.where(size < dust, jnp.maximum(box, 2 * dust), box)
+    is_at_zero = box >= size
+
+    def along(way: Array) -> Array:
+        """A move to the box's edge. Entries at zero go to their own edges, which are too near to limit the others."""
+        longest = jnp.max(jnp.where(is_at_zero, 0, jnp.abs(way) / box))
+        return jnp.where(is_at_zero, box * jnp.sign(way), way / jnp.where(longest > 0, longest, 1))
 
     def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, mix, _ = carry
-        change = around.evaluate(around.centre - box * mix / jnp.max(jnp.abs(mix)))[1] / scale - mix
-        share = jnp.clip(-jnp.sum(mix * change) / jnp.sum(change * change), 0, 1)
-        return count + 1, mix + share * change, share > 0
+        move = along(mix / scale)
+        grad = around.evaluate(around.centre - move)[1]
+        change = grad / scale - mix
+        # The point's own gradient is dropped: on a kink it is arbitrary, and the method would be slow to cancel it.
+        share = jnp.where(count == 0, 1, jnp.clip(-jnp.sum(mix * change) / jnp.sum(change * change), 0, 1))
+        return count + 1, mix + share * change, (share > 0) & (jnp.sum(grad * move) <= 0)
 
     def is_zero(mix: Array) -> Array:
-        return jnp.max(jnp.abs(mix)) <= 1e-3
+        return jnp.max(jnp.abs(mix)) <= 1e-4
 
-    first = jnp.int32(0), around.grad / scale, is_wanted
-    _, mix, _ = lax.while_loop(lambda c: c[2] & (c[0] < _KINK_PROBES) & ~is_zero(c[1]), improve, first)
+    first, most = (jnp.int32(0), around.grad / scale, is_wanted), 4000 if size.size <= newton.MOST_DENSE else 200
+    _, mix, _ = lax.while_loop(lambda c: c[2] & (c[0] < most) & ~is_zero(c[1]), improve, first)
     return is_wanted & is_zero(mix)

@@ -59,7 +59,8 @@ def review(problem: Problem, run: Run, x0: Leaves, thorough: bool = True) -> Run
     has_rested = is_cycle | is_repeat | (not problem.seeks_minimum)
     most_products = jnp.where(run.is_pending, 100 + run.step // objective.epoch, 0)  # About the run's own cost.
     was_far = (last.shape != Shape.UNCHECKED.value) & (last.error > limits.loose)
-    finding = minimum.examine(around, rtol, minimum.Past(most_products, run.is_pending & has_rested, was_far), thorough)
+    past = minimum.Past(most_products, run.is_pending & has_rested, was_far, problem.optimizer.traits.searches)
+    finding = minimum.examine(around, rtol, past, thorough)
 
     is_stuck = is_cycle | finding.is_stuck | (is_repeat & (finding.error >= last.error / 2))
     progress = (run.initial_loss - point.loss).astype(finding.gain.dtype)
