@@ -124,6 +124,18 @@ def test_a_gradient_that_is_rounded_away_is_no_minimum():
     assert not (runs.converged & ~is_right).any() and runs.converged[-3:].all() and not is_right[0]
 
 
+def test_the_floor_of_a_valley_that_bends_is_no_kink():
+    """Two large exponentials that nearly cancel lead towards a fit that no finite parameters reach."""
+
+    def model(p):
+        return p[0] + p[1] * jnp.exp(-p[3] * 320 * T) + p[2] * jnp.exp(-p[4] * 320 * T)
+
+    y, start = model([0.4, 2, -1.5, 0.013, 0.022]), [2.83, 114.9, -116.7, 9.9e-4, 9.5e-4]
+    units = over(np.geomspace(1, 1e10, 64))
+    runs = sweep(lambda p, unit: unit * bowl(model(p) - y), start, args=units)
+    assert not np.any(runs.converged & (runs.loss > 1e-3 * np.geomspace(1, 1e10, 64)))
+
+
 def test_a_well_that_is_narrower_than_the_tolerance():
     assert minimize(lambda x: -jnp.exp(-(((x - 656) / 0.05) ** 2)), 656).converged
 

@@ -78,7 +78,7 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
         is_dead, is_lower, is_tilted = _probe_flat_directions(around, model, is_flat, past)
         # Along a direction without curvature, the Newton step understates the way that is left.
         is_slope |= is_lower | (is_singular & (gain > 1e-3 * loss + resolution) & ~is_zero.any())
-        is_unresolved |= (model.is_graded | is_tilted) & (loss > 16 * resolution)
+        is_unresolved |= (model.is_graded | is_tilted) & (loss > resolution / 8)
     shape = jnp.where(is_unresolved, Shape.UNRESOLVED.value, jnp.where(is_slope, Shape.SLOPE.value, Shape.BOWL.value))
     shape = jnp.where(is_dead, Shape.PLATEAU.value, shape)
     turning_point = jnp.where(model.is_concave, Shape.MAXIMUM.value, Shape.SADDLE.value)
@@ -86,10 +86,11 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     error = jnp.where(shape == Shape.BOWL.value, error, jnp.inf)
     finding = Finding(shape, error, norm(offset * around.unit), gain + resolution, jnp.zeros_like(gain), no)
 
-    # At a kink, the gradient changes across the tolerance by far more than the Hessian explains.
+    # At a kink, the gradient changes across the tolerance by far more than the Hessian explains, and is not
+    # itself near zero, as it is on the floor of a valley that bends.
     smooth = model.diagonal * (loose * coupled + box)
     jumps = jnp.where((grad == 0).all(), 0, jnp.abs(grad_across - grad))
-    may_be_kink = past.has_rested & (error > loose) & jnp.any(jumps > 4 * smooth)
+    may_be_kink = past.has_rested & (error > loose) & jnp.any((jumps > 4 * smooth) & (jnp.abs(grad) >= smooth / 100))
     if not thorough:
         is_unclear = (
             may_be_kink
