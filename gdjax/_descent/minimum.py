@@ -78,7 +78,8 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
         is_dead, is_lower, is_tilted = _probe_flat_directions(around, model, is_flat, past)
         # Along a direction without curvature, the Newton step understates the way that is left.
         is_slope |= is_lower | (is_singular & (gain > 1e-3 * loss + resolution) & ~is_zero.any())
-        is_unresolved |= (model.is_graded | is_tilted) & (loss > resolution / 8)
+        is_blurred = model.has_null & (16 * resolution < loss) & (loss < 1e4 * resolution)  # That hides a tilt.
+        is_unresolved |= (model.is_graded | is_tilted | is_blurred) & (loss > resolution / 8)
     shape = jnp.where(is_unresolved, Shape.UNRESOLVED.value, jnp.where(is_slope, Shape.SLOPE.value, Shape.BOWL.value))
     shape = jnp.where(is_dead, Shape.PLATEAU.value, shape)
     turning_point = jnp.where(model.is_concave, Shape.MAXIMUM.value, Shape.SADDLE.value)
