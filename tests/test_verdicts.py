@@ -105,6 +105,13 @@ def test_exact_fits_whose_parameters_start_and_end_at_zero(columns, right):
     np.testing.assert_allclose(runs.params, np.tile(right, (40, 1)), atol=1e-3)
 
 
+def test_exact_factorisations_converge():
+    left, right, *starts = np.random.default_rng(0).normal(size=(4, 100, 4))
+    x0, products = over(tuple(starts), name="case"), over(left[:, :, None] * right[:, None], name="case")
+    runs = sweep(lambda p, product: bowl(jnp.outer(*p) - product), x0, args=products)
+    assert runs.converged.all() and runs.loss.max() < 1e-5
+
+
 def test_median_regression_converges_where_linear_programming_does():
     random = np.random.default_rng(1)
     designs = random.uniform([1, 0], [1, 10], (20, 40, 2))

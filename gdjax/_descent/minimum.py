@@ -66,7 +66,8 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     error = jnp.max(jnp.where(excess > 0, excess / jnp.where(is_zero, start_size, jnp.abs(x)), 0))
     gain, resolution = jnp.abs(jnp.sum(grad * model.step)) / 2, jnp.sum(model.diagonal * jnp.square(rounding))
     is_hinge = (losses[0] == 0) & (grad_beyond == 0) & ~past.was_far
-    has_turned = (jnp.sign(grad_beyond) * jnp.sign(grad) < 0) | is_hinge
+    is_exact = loss <= resolution / 8  # Then the step is rounding, which may point along a valley and never turn.
+    has_turned = (jnp.sign(grad_beyond) * jnp.sign(grad) < 0) | is_hinge | (is_exact & model.has_null & thorough)
     is_slope = model.is_cut_short | jnp.any((is_linear & (grad != 0)) | (is_leading & ~has_turned))
     is_singular, is_flat = model.is_singular, is_linear & (grad == 0) & around.is_free
     # Cancellation can round a gradient away, as that of a Huber loss on tiny data. The loss then changes without it.
@@ -79,7 +80,7 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
         # Along a direction without curvature, the Newton step understates the way that is left.
         is_slope |= is_lower | (is_singular & (gain > 1e-3 * loss + resolution) & ~is_zero.any())
         is_blurred = model.has_null & (16 * resolution < loss) & (loss < 1e4 * resolution)  # That hides a tilt.
-        is_unresolved |= (model.is_graded | is_tilted | is_blurred) & (loss > resolution / 8)
+        is_unresolved |= (model.is_graded | is_tilted | is_blurred) & ~is_exact
     shape = jnp.where(is_unresolved, Shape.UNRESOLVED.value, jnp.where(is_slope, Shape.SLOPE.value, Shape.BOWL.value))
     shape = jnp.where(is_dead, Shape.PLATEAU.value, shape)
     turning_point = jnp.where(model.is_concave, Shape.MAXIMUM.value, Shape.SADDLE.value)
