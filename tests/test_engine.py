@@ -94,6 +94,18 @@ def test_strategy_follows_the_problem_and_the_device():
     assert choose(profile(100, 500), 10**6, "gpu", 1, 2**24).width * 500 < 2**24
 
 
+def test_a_linear_model_on_large_data_steps_many_lanes_together(monkeypatch):
+    plans = []
+    monkeypatch.setattr("gdjax._lowering.strategy.choose", lambda *given: plans.append(choose(*given)) or plans[-1])
+    data = np.ones((1000, 5000), np.float32) / 5000
+    rates = np.linspace(0.1, 0.2, 256)
+    runs = sweep(
+        lambda w, x: (x @ w).mean() + w @ w, np.zeros(5000), args=data, learning_rate=rates, stop=None, max_steps=1
+    )
+    assert plans[0].width >= 8 and not plans[0].elementwise
+    np.testing.assert_allclose(runs.params[:, 0], -rates / 5000, rtol=1e-4)
+
+
 def test_states_stay_on_the_device_until_someone_reads_them(monkeypatch):
     fetch, advance, fetched, donated = Batch.fetch, Group.advance, [], []
 

@@ -60,7 +60,8 @@ def _largest_products(program: ClosedJaxpr, differs: list[bool]) -> list[int]:
     sizes = [0, 0, 0]
 
     def differs_by_lane(eqn: JaxprEqn, inputs: list[bool]) -> bool:
-        if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
+        # A product of two vectors, as in a penalty, is only a sum.
+        if eqn.primitive.name in ("dot_general", "conv_general_dilated") and jaxprs.aval(eqn.outvars[0]).ndim:
             sizes[sum(inputs)] = max(sizes[sum(inputs)], jaxprs.multiplications(eqn))
         return any(inputs)
 

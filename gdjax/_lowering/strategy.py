@@ -12,8 +12,9 @@ _SMALL_WORK = 6000  # Up to this many operations a step, a tile's whole loop is 
 _SMALL_PROGRAM = 1000  # One function of more equations than this takes XLA too long to compile.
 _VECTOR_WIDTH = 128  # This is enough vectors to hide latency, and few enough to stay in the first-level cache.
 _CACHE_BYTES = 2**22  # A footprint counts values that fusion never stores, so this is above a core's cache.
+_TILE_BYTES = 2**28  # A tile with a larger footprint spends its time in the allocator.
 _OPERATION_BYTES = 2**17  # An operation on this much takes well over the time that launching it does.
-_LARGE_PRODUCT = 2**22  # Larger products and convolutions only get slower when they are batched.
+_LARGE_PRODUCT = 2**22  # A network's larger products and convolutions only get slower when they are batched.
 _NARROW_LAYER = 64  # Layers up to this wide are quicker with the rows of the batch last.
 _GPU_WORK = 2**31  # This many operations keep a GPU busy, and more lanes than that only make a step slower.
 _BRIEF_WORK = 2**21  # Unoptimised code does this many operations in a few milliseconds.
@@ -93,7 +94,7 @@ def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) ->
     if is_simple and fits_cache and (is_small or fills_rows):
         return _across_lanes(profile, lanes, share)
     is_heavy = profile.footprint >= profile.equations * _OPERATION_BYTES // 32
-    if is_simple and has_own_matrices and has_data_matrix and is_heavy:
+    if is_simple and has_own_matrices and has_data_matrix and is_heavy and not _waits_for_data(profile, False):
         # One lane fills the vectors by itself, and the rewrite keeps the data's transposes out of the loop.
         tiles = _even(share, 16 if profile.footprint <= _CACHE_BYTES else 1)
         return Strategy(1, tiles, elementwise=True, rewrites=_CPU_RULES, library=True)
@@ -118,12 +119,22 @@ def _in_products(profile: Profile, share: int, is_network: bool, has_minibatches
     """Take enough lanes for each operation to repay its launch; fewer for fits, which end at very different steps."""
     most = _power_of_two(min(_OPERATION_BYTES * profile.equations // profile.footprint, 256 if is_network else 8))
     width = 1 if max(profile.lane_product, profile.data_product) > _LARGE_PRODUCT else _even(share, most)
+    if width < 8 and _waits_for_data(profile, has_minibatches):
+        width = _even(share, _power_of_two(min(_TILE_BYTES // profile.footprint, 16)))
     would_transpose = profile.largest_draw > 256 or profile.has_convolution  # Dropout's masks, or the patches.
     # On minibatches wider layers gain too, since the sums over their rows then need no tree: see `xla_options`.
     is_narrow = profile.widest_layer <= _NARROW_LAYER or (has_minibatches and width > 1)
     rows_last = is_narrow and profile.widest_layer > 0 and not would_transpose
     rules = _CPU_RULES + (products.sum_of_rows,) * (width == 1 and is_network)
     return Strategy(width, rows_last=rows_last, rewrites=rules, library=True)
+
+
+def _waits_for_data(profile: Profile, has_minibatches: bool) -> bool:
+    """Whether one product with large data is nearly all of the step. Lanes that step together read that data once."""
+    if profile.lane_product <= jaxprs.SMALL_PRODUCT:
+        return not profile.has_convolution and profile.data_product > _LARGE_PRODUCT // 16
+    is_lopsided = profile.data_product > max(128 * profile.lane_product, _LARGE_PRODUCT)
+    return is_lopsided and not (has_minibatches or profile.has_convolution)
 
 
 def _for_gpu(profile: Profile, share: int, free_bytes: int, has_minibatches: bool) -> Strategy:
