@@ -1,7 +1,7 @@
 """Refusing data that JAX's types would spoil: 32 bits where NumPy has 64, and fixed widths where Python has none.
 
 Where the data looks at risk, the start is evaluated twice: as a run sees it, and on the values as they were given.
-A start far from the answer can hide that an offset has swallowed the data's variation, so then the answer is too.
+A far start can hide that an offset has swallowed the data's variation, so the answer is checked too.
 """
 
 import contextlib
@@ -52,11 +52,8 @@ def check_start(options: Options, job: Job) -> None:
 def check_answer(options: Options, job: Job, result: Outcome) -> None:
     """Of the runs that converged, the one with the lowest loss stands for all."""
     objective = job.problems[0].objective
-    if (
-        sum(example(leaf).size for leaf in job.x0) > MOST_DENSE
-        or objective.stays_noisy
-        or objective.loss.program.is_random
-    ):
+    is_small = sum(example(leaf).size for leaf in job.x0) <= MOST_DENSE
+    if not is_small or objective.stays_noisy or objective.loss.program.is_random:
         return
     given = map(_narrowed_floats, jax.tree.leaves(job.arguments["args"]))
     if any(map(_has_offset, [*given, *_captured(job)])) and np.any(result.converged):
@@ -151,17 +148,17 @@ def _disagrees(options: Options, job: Job, lane: int) -> bool:
 def _would_move(options: Options, job: Job, lane: int, answer: Leaves, state: Leaves) -> bool:
     """Whether a Newton step in float64 moves the answer, and rounding is why: a bound or a loose rule would too."""
 
-    def slope(params: Leaves, args: tuple[object, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def slope(params: Leaves, args: tuple[object, ...]) -> tuple[Array, Array]:
         loss, grad = eager.evaluate(options, job, lane, params, args, state=state)
-        vector = as_real_vector([leaf.conj() for leaf in grad])[0]
-        return vector, (loss, vector)
+        return as_real_vector([leaf.conj() for leaf in grad])[0], loss
 
     given = _args_of(job, lane)
     narrow = np.asarray(slope(answer, eager.as_traced(job, given))[0])
     with _in_wide_types(job):
         point, unravel = as_real_vector([leaf.astype(np.result_type(leaf.dtype, float)) for leaf in answer])
-        found = jax.jacfwd(lambda x: slope(unravel(x), given), has_aux=True)(point)
-        x, (hessian, (loss, grad)) = jax.device_get((point, found))
+        found, times, loss = jax.linearize(lambda x: slope(unravel(x), given), point, has_aux=True)
+        x, grad = jax.device_get((point, found))
+        hessian = np.array([times(unit) for unit in np.eye(x.size)])  # In turn, so that memory is that of one gradient.
         own = np.diag(hessian)
         hessian = hessian + np.diag(np.where(own == 0, 1, _RIDGE * own))
         step, by_rounding = np.linalg.solve(hessian, np.stack([grad, grad - narrow], axis=1)).T
@@ -170,7 +167,7 @@ def _would_move(options: Options, job: Job, lane: int, answer: Leaves, state: Le
         moves = np.abs([step, by_rounding]).min(axis=0) > _TOLERANCE * np.maximum(np.abs(x), target)
         # A parameter that belongs at zero is all rounding, and one that noise has put near zero gains little.
         has_size = weight * target > length / 100 + _RIDGE * size
-        matters = abs(grad @ step) / 2 > abs(loss) / 100 or length > _TOLERANCE * size
+        matters = abs(grad @ step) / 2 > abs(float(loss)) / 100 or length > _TOLERANCE * size
         return bool(matters and np.any(moves & has_size))
     return False
 
