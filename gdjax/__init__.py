@@ -9,7 +9,8 @@ from gdjax._descent.history import History, Record
 from gdjax._descent.status import Status
 from gdjax._engine.prune import Halving
 from gdjax._inputs.axes import over
-from gdjax._inputs.data import keys, minibatches, stream
+from gdjax._inputs.data import keys, minibatches
+from gdjax._inputs.loaders import stream
 from gdjax._results.result import Interrupted, Result
 from gdjax._results.runs import Sweep
 from gdjax._results.version import __version__ as __version__

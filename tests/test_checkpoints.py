@@ -3,14 +3,15 @@
 import errno
 import signal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import gdjax
-from gdjax import Status, sweep
+from gdjax import Status, minimize, sweep
 from gdjax._api import listeners
-from tests.helpers import engine, start_python
+from tests.helpers import engine, line_fit, start_python
 
 JOB = """
 import sys, gdjax, jax.numpy as jnp
@@ -83,3 +84,41 @@ def test_the_file_of_another_call_is_never_overwritten(tmp_path):
     with pytest.raises(ValueError, match="no file that gdjax saved"):
         _call(checkpoint=tmp_path / "notes")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_second_job_on_one_file_is_refused(tmp_path):
+    def second_job(_):
+        with pytest.raises(BlockingIOError, match="in use by another call"):
+            _call(checkpoint=tmp_path / "f")
+        tried.append(True)
+
+    tried = []
+    assert _call(checkpoint=tmp_path / "f", callback=second_job).steps.tolist() == [40, 40] and tried
+
+
+def test_an_answer_that_is_refused_is_not_saved_as_converged(tmp_path, standard_promotion):
+    x = np.arange(100.0)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="jax_enable_x64") as caught:
+            minimize(line_fit, [0, 0], args=(np.c_[x**0, x], 1e9 + x / 20), checkpoint=tmp_path / "f")
+        for result in (caught.value.result, gdjax.load(tmp_path / "f")):
+            assert result.status == Status.STOPPED and "32 bits" in result.message
+
+
+@pytest.mark.parametrize("raises_for_ever", [False, True])
+def test_an_error_in_a_callback_inside_fun_carries_the_work(tmp_path, raises_for_ever):
+    has_raised = []
+
+    def check(x):
+        if x > 100.5 or (has_raised and raises_for_ever):
+            has_raised.append(True)
+            raise ArithmeticError("out of range")
+        return np.float32(0)
+
+    def fun(x):
+        return jax.pure_callback(check, jax.ShapeDtypeStruct((), x.dtype), jax.lax.stop_gradient(x)) - x
+
+    with pytest.raises(Exception, match="out of range") as caught:
+        minimize(fun, 0, learning_rate=1, stop=None, record=True, checkpoint=tmp_path / "f")
+    for result in (caught.value.result, gdjax.load(tmp_path / "f")):
+        assert 75 <= result.steps == float(result.params) == -result.loss <= 100 and "exception" in result.message

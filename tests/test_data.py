@@ -41,7 +41,7 @@ def test_steps_equal_a_loop_over_the_same_batches(x64):
     for step in range(15):
         w -= 0.1 * jax.grad(batch_mean)(w, stream.at(jnp.int32(step)))
     result = minimize(
-        batch_mean, 0, args=stream, learning_rate=0.1, max_steps=15, record=gdjax.Record(every=4, params=True)
+        batch_mean, 0, args=stream, learning_rate=0.1, max_steps=15, record=gdjax.Record(every=6, params=True)
     )
     assert result.params == approx(w) and result.grad_norm == approx(abs(2 * (w - data.mean())))
     assert result.history.loss == approx([float(batch_mean(w, data)) for w in result.history.params])
@@ -107,7 +107,15 @@ def _count_rows(rows):
 def test_the_default_rule_passes_over_the_data_only_at_a_sign_of_convergence(options, passes):
     rows, stream = [], gdjax.minibatches(np.arange(40.0), 4, KEY)
     minimize(_count_rows(rows), 0, args=stream, learning_rate=0.1, max_steps=200, **options)
-    assert (rows.count(4), rows.count(40)) == (200, passes)
+    assert rows == [4] * (200 + 10 * passes)
+
+
+@pytest.mark.parametrize("steps, batches", [(5, 32), (70, 70)])
+def test_less_than_an_epoch_passes_over_no_more_than_it_trains_on(steps, batches):
+    rows, stream = [], gdjax.minibatches(jnp.arange(1000.0), 4, KEY)
+    result = minimize(_count_rows(rows), 0, args=stream, learning_rate=0.1, max_steps=steps)
+    seen = jax.vmap(stream.at)(jnp.arange(batches))
+    assert len(rows) == steps + batches and result.loss == approx(float(batch_mean(result.params, seen)), rel=1e-5)
 
 
 @pytest.mark.parametrize("strategy", [{}, {"platform": "gpu"}, {"width": 1}], ids=str)
@@ -128,41 +136,68 @@ def test_runs_that_wait_for_a_check_equal_their_single_runs(strategy):
             np.testing.assert_allclose(run.history.loss[: len(alone.history.loss)], alone.history.loss, 1e-3, 1e-9)
 
 
-@pytest.mark.parametrize("rows", [600, 601])
-@pytest.mark.parametrize(
-    "reduce, is_cut_up",
-    [
-        (jnp.mean, True),
-        (lambda errors: 1 / (8 * len(errors)) * (errors @ errors), True),
-        (jnp.sum, False),
-        (lambda errors: jnp.sum(errors) / 800, False),
-        (lambda errors: jnp.sum(errors, where=errors > 0.5) / jnp.sum(errors > 0.5), False),
-        (lambda errors: jnp.sqrt(errors.mean()), False),
-    ],
-)
-def test_a_pass_in_pieces_equals_one_call(x64, standard_promotion, monkeypatch, rows, reduce, is_cut_up):
-    monkeypatch.setattr("gdjax._descent.loss._PIECE_BYTES", 1)
-    data, sizes = np.random.default_rng(0).normal(size=(rows, 3)), []
+def _first_epoch(stream):
+    order = np.concatenate([stream.rows_at(jnp.int32(step)) for step in range(stream.epoch)])[: stream.rows]
+    return [stream.data[order[first : first + stream.size]] for first in range(0, stream.rows, stream.size)]
+
+
+@pytest.mark.parametrize("rows", [40, 43])
+@pytest.mark.parametrize("reduce", [jnp.mean, jnp.sum, lambda errors: jnp.sqrt(errors.mean()) + 3 / len(errors)])
+def test_the_loss_is_the_mean_over_batches_by_their_rows(x64, standard_promotion, rows, reduce):
+    stream = gdjax.minibatches(np.random.default_rng(0).normal(size=(rows, 3)), 8, KEY)
 
     def fun(w, batch):
-        sizes.append(len(batch))
         errors = (batch @ w - 1) ** 2
-        aux = errors.mean(), errors.max() / len(batch), errors.sum() / 16, jnp.sum(errors > 1), errors, jnp.sum(w)
-        return reduce(errors) + w @ w, aux
+        return reduce(errors) + w @ w, {"numbers": (errors.max(), jnp.sum(errors > 1), 7, w), "by row": errors}
 
-    options = {"learning_rate": 1e-3, "max_steps": 5, "has_aux": True}
-    result = minimize(fun, np.ones(3), args=gdjax.minibatches(data, 8, KEY), **options)
-    sizes.clear()
-    minimize(
-        lambda w, batch: fun(w, batch)[0],
-        np.zeros(3),
-        args=gdjax.minibatches(data, 8, KEY),
-        learning_rate=1,
-        max_steps=0,
+    def mean(w):
+        results = [(fun(w, batch)[0], fun(w, batch)[1]["numbers"]) for batch in _first_epoch(stream)]
+        weights = np.array([len(batch) for batch in _first_epoch(stream)]) / rows
+        return jax.tree.map(lambda *values: weights @ jnp.array(values), *results)
+
+    result = minimize(fun, np.ones(3), args=stream, learning_rate=1e-3, max_steps=7, has_aux=True)
+    (loss, numbers), grad = jax.value_and_grad(mean, has_aux=True)(result.params)
+    chex.assert_trees_all_close(
+        (result.loss, result.aux, result.grad_norm),
+        (loss, {"numbers": numbers, "by row": fun(result.params, stream.data)[1]["by row"]}, jnp.linalg.norm(grad)),
     )
-    assert (rows not in sizes) == is_cut_up
-    (loss, aux), grad = jax.value_and_grad(fun, has_aux=True)(result.params, data)
-    chex.assert_trees_all_close((result.loss, result.aux, result.grad_norm), (loss, aux, jnp.linalg.norm(grad)))
+
+
+def test_each_data_set_gets_its_own_mean(x64):
+    many, few = np.arange(103.0) ** 2, np.sqrt(np.arange(17.0))
+    streams = [gdjax.minibatches(data, size, KEY) for data, size in ((many, 10), (many, 10), (few, 5))]
+
+    def fun(w, x, paired, y):
+        return jnp.mean(x * paired) / 1e7 + batch_mean(w, y), y
+
+    result = minimize(fun, 0, args=tuple(streams), learning_rate=0, max_steps=1, has_aux=True)
+    assert result.loss == approx(np.mean(many**2) / 1e7 + np.mean(few**2)) and result.aux == approx(few)
+
+
+def test_a_last_batch_that_is_too_short_for_the_function_is_filled_up():
+    stream = gdjax.minibatches(jnp.arange(9.0), 4, KEY)
+    result = minimize(lambda w, batch: w**2 + batch.var(ddof=1), 0, args=stream, learning_rate=0.1, max_steps=3)
+    variances = [stream.at(jnp.int32(step)).var(ddof=1) for step in range(3)]
+    assert result.loss == approx(np.average(variances, weights=[4, 4, 1]), rel=1e-5)
+
+
+def test_rows_within_an_epoch_show_the_mean_of_their_batches(x64):
+    stream, w, seen = gdjax.minibatches(jnp.arange(40.0), 4, KEY), 0.0, []
+    for step in range(9):
+        seen.append(jax.value_and_grad(batch_mean)(w, stream.at(jnp.int32(step))))
+        w -= 0.1 * seen[-1][1]
+    call = {"args": stream, "learning_rate": 0.1, "record": gdjax.Record(every=3)}
+    history = minimize(batch_mean, 0, max_steps=10, resume=minimize(batch_mean, 0, max_steps=4, **call), **call).history
+    expected = np.vstack([np.abs(seen[0]), np.abs(seen).reshape(3, 3, 2).mean(axis=1)])
+    np.testing.assert_allclose(np.c_[history.loss, history.grad_norm][:-1], expected)
+
+
+def test_a_budget_that_grows_past_an_epoch_judges_all_points_alike():
+    data = gdjax.minibatches(np.random.default_rng(0).normal(size=400), 2, KEY)
+    call = {"args": data, "learning_rate": 0.01, "keep_best": True, "stop": stop.no_improvement(1)}
+    resumed = minimize(batch_mean, 0.1, resume=minimize(batch_mean, 0.1, max_steps=3, **call), **call)
+    whole = minimize(batch_mean, 0.1, **call)
+    assert (resumed.steps, resumed.params, resumed.loss) == (whole.steps, whole.params, whole.loss)
 
 
 @pytest.mark.parametrize("options", [{}, {"stop": None}, {"record": True}])
@@ -195,6 +230,12 @@ def test_with_projection_and_keep_best():
         (lambda: gdjax.minibatches((np.ones(3), np.ones(4)), 2, KEY), "same number of rows"),
         (lambda: gdjax.minibatches(np.ones(0), 2, KEY), "at least one row"),
         (lambda: gdjax.minibatches(np.ones(3), 0, KEY), "size"),
+        (
+            lambda: minimize(
+                lambda w, x: (w, jnp.outer(x, x)), 0, args=gdjax.minibatches(np.ones(9), 3, KEY), has_aux=True
+            ),
+            "depends on the size of the batch",
+        ),
         (lambda: gdjax.keys(0), "jax.random.key"),
         (lambda: gdjax.keys(over([0, 1])), "jax.random.split"),
         (lambda: minimize(batch_mean, 0, args=gdjax.minibatches(np.ones(3), 1, KEY)), "give a learning_rate"),
@@ -206,7 +247,7 @@ def test_wrong_streams_are_refused(make, word):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak memory from /proc.")
-def test_a_pass_over_many_pieces_takes_the_memory_of_one():
+def test_a_pass_over_many_batches_takes_the_memory_of_one():
     """One call on all the rows would take 2 GB."""
     code = """
 import gdjax, jax, numpy as np

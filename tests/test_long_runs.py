@@ -218,7 +218,7 @@ def _noisy_ridge(penalties=(0.0, 0.01), ties=(1.0, 2.0), data=None, power=2, wei
 def test_the_record_shows_what_the_loss_does_not(upgraded, change, word):
     earlier = _noisy_ridge()
     if upgraded:
-        earlier.checkpoint["pieces"][0]["call"]["libraries"] = "older"
+        earlier.checkpoint["pieces"][0]["call"] |= {"libraries": "older", "proof": "older"}
     assert _noisy_ridge(resume=earlier, max_steps=12).steps.tolist() == [12, 12]
     with pytest.raises(ValueError, match=f"resume does not fit this call: [^.]*{word}"):
         _noisy_ridge(resume=earlier, **change)
@@ -254,7 +254,7 @@ def test_after_an_upgrade_the_saved_point_shows_another_penalty():
         return minimize(lambda x: bowl(x - 1) + penalty * bowl(x), 0, learning_rate=0.1, max_steps=4, **more)
 
     earlier = call(1.0)
-    earlier.checkpoint["pieces"][0]["call"]["libraries"] = "older"
+    earlier.checkpoint["pieces"][0]["call"] |= {"libraries": "older", "proof": "older", "fun graph": "older"}
     assert call(1.0, resume=earlier).steps == 4
     with pytest.raises(ValueError, match="the saved point has another loss"):
         call(2.0, resume=earlier)

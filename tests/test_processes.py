@@ -66,6 +66,8 @@ replicated = jax.make_array_from_callback((), everywhere, lambda _: np.float32(1
 assert one_run(args=replicated, record=True).history.loss.tolist() == [[1, 0.25, 0.0625]]
 with pytest.raises(ValueError, match="args differs between processes 0 and 1"):
     one_run(args=float(rank))
+with pytest.raises(ValueError, match="args differs between processes 0 and 1"):
+    one_run(args=gdjax.stream([1.0, float(rank), 1.0]))
 with pytest.raises((RuntimeError, ZeroDivisionError)[rank], match="division"):
     one_run(fun=lambda x, c: x**2 * (1 / (1 - rank)))
 with pytest.raises((RuntimeError, ZeroDivisionError)[rank], match="division") as caught:

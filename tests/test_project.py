@@ -13,7 +13,7 @@ from benchmarks import __main__ as suite
 from benchmarks import networks, workloads
 from tests.helpers import PAGES, ROOT
 
-LAYERS = ["_api", "_engine", "_lowering", "_results", "_descent", "_inputs", "_tracing"]
+LAYERS = ["_api", "_resume", "_engine", "_lowering", "_results", "_descent", "_inputs", "_tracing"]
 
 
 def test_links_lead_somewhere_and_the_reference_is_whole():

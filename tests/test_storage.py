@@ -1,9 +1,11 @@
 """Saved files."""
 
+import enum
 import json
 import os
 import pickle
 import stat
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +40,7 @@ def test_format_1_opens_and_resumes(standard_promotion):
     assert saved[0, 0, 0].history.loss[0] == 28.5 and "budget of 7 steps" in saved.best().message
     np.testing.assert_allclose(saved.aux["w"], _saved_call(max_steps=7).params["w"], rtol=1e-5)
     resumed, whole = _saved_call(max_steps=12, resume=saved), _saved_call(max_steps=12)
-    np.testing.assert_allclose(resumed.history.loss, whole.history.loss, rtol=1e-5)
+    np.testing.assert_allclose(resumed.history.params["w"], whole.history.params["w"], rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", saved_calls.CALLS)
@@ -49,7 +51,8 @@ def test_files_of_every_format_open_and_resume(standard_promotion, name, version
     resumed, whole = call(max_steps=60, resume=saved), call(max_steps=60)
     np.testing.assert_allclose(resumed.loss, whole.loss, rtol=1e-3, atol=1e-7)
     if whole.history is not None:
-        np.testing.assert_allclose(resumed.history.loss, whole.history.loss, rtol=1e-3)
+        first = 4 if name == "network" else 0  # Its saved rows hold a pass over the data, and new ones do not.
+        np.testing.assert_allclose(resumed.history.loss[..., first:], whole.history.loss[..., first:], rtol=1e-3)
     with pytest.raises(ValueError, match="resume does not fit"):
         call(max_steps=60, resume=saved, scale=2)
 
@@ -74,6 +77,28 @@ def test_round_trip_keeps_types_and_structure(tmp_path):
     assert loaded.params["half"].dtype == jnp.bfloat16 and loaded.params["rest"][5] == x0["rest"][5]
     assert loaded.params["rest"][3][0].tolist() == result.params["rest"][3][0].tolist()
     assert loaded.history.loss.tolist() == result.history.loss.tolist()
+
+
+def test_labels_of_any_kind_of_string_survive(tmp_path, standard_promotion):
+    class Name(str, enum.Enum):  # noqa: UP042
+        ADAM = "adam"
+
+    optimizers = over({np.str_("sgd"): optax.sgd, Name.ADAM: optax.adam}, np.str_("rule"))
+    call = {"learning_rate": 0.1, "optimizer": optimizers, "max_steps": 2, "checkpoint": tmp_path / "f"}
+    for _ in range(2):
+        runs = sweep(lambda p: p["w"] ** 2, {np.str_("w"): 1}, **call)
+    loaded = gdjax.load(tmp_path / "f")
+    assert loaded.axes == {"rule": ["sgd", "adam"]} and loaded[Name.ADAM].params == runs["adam"].params
+    assert loaded.select(rule=Name.ADAM).loss.tolist() == [runs.loss[1]]
+
+
+def test_a_tilde_is_the_home_and_an_address_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    result = minimize(bowl, 1, learning_rate=0.1, checkpoint="~/run.npz")
+    assert gdjax.load("~/run.npz").steps == result.steps and os.listdir(tmp_path) == ["run.npz"]
+    for wrong in (result.save, gdjax.load, lambda path: minimize(bowl, 1, checkpoint=Path(path))):
+        with pytest.raises(ValueError, match="must be a local file"):
+            wrong("nosuch://bucket/run.npz")
 
 
 def test_a_kill_during_save_leaves_the_earlier_file(tmp_path):
@@ -103,7 +128,7 @@ def test_bad_files_get_clear_errors(tmp_path):
         np.savez(path, **foreign)
         with pytest.raises(ValueError, match="no file that gdjax saved"):
             gdjax.load(path)
-    manifest = json.loads(arrays["manifest"].tobytes()) | {"version": 3}
+    manifest = json.loads(arrays["manifest"].tobytes()) | {"version": 4}
     np.savez(path, **arrays | {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)})
     with pytest.raises(ValueError, match="upgrade gdjax"):
         gdjax.load(path)

@@ -1,6 +1,8 @@
 """Data loaders."""
 
+import collections
 import itertools
+import signal
 import threading
 import time
 
@@ -61,10 +63,76 @@ def test_a_resumed_call_skips_the_items_that_were_used(first):
         resumed = _call(iter(BATCHES), max_steps=18, resume=_call(BATCHES, max_steps=first, **options), **options)
     whole = _call(BATCHES, max_steps=18, **options)
     jax.tree.map(np.testing.assert_array_equal, *((runs.params, runs.loss, runs.history) for runs in (resumed, whole)))
-    # The runs are judged on an item that none has seen.
-    assert sorted(whole.steps) == [8, 18] and whole.loss == approx(
-        [np.mean((x - BATCHES[18]) ** 2) for x in whole.params]
+    assert sorted(whole.steps) == [8, 18]
+
+
+@pytest.mark.parametrize("steps, judged", [(5, [5]), (18, [18]), (22, [22, 23]), (24, [22, 23])])
+def test_the_loss_is_the_mean_over_the_next_items_or_else_the_last(steps, judged):
+    runs = sweep(
+        lambda w, x: (batch_mean(w, x), len(x)),
+        0,
+        args=stream(BATCHES),
+        learning_rate=[0.1, 0.2],
+        max_steps=steps,
+        has_aux=True,
     )
+    assert runs.loss == approx([np.mean([np.mean((w - BATCHES[at]) ** 2) for at in judged]) for w in runs.params], 1e-5)
+    assert runs.aux.tolist() == [np.mean([len(BATCHES[at]) for at in judged])] * 2
+
+
+def test_keep_best_does_not_report_a_lucky_item():
+    items = [np.full(4, 0.0 if step == 3 else 2.0 * (-1) ** step) for step in range(60)]
+    assert minimize(batch_mean, 0, args=stream(items), learning_rate=1e-3, keep_best=True, max_steps=50).loss > 3.9
+
+
+def test_other_items_are_refused_unless_the_loader_shuffles_anew():
+    items = iter(BATCHES)
+    earlier = _call(items, max_steps=6)
+    for source in (items, BATCHES[::-1], [*BATCHES[:5], BATCHES[0], *BATCHES[6:]]):
+        with pytest.raises(ValueError, match="the stream begins with other items"):
+            _call(source, max_steps=9, resume=earlier)
+    with pytest.raises(ValueError, match="items of the stream"):
+        gdjax.concat([earlier[:1], _call(BATCHES[1:], max_steps=6)[1:]])
+    shuffled = stream(BATCHES[1:], same_items=False)
+    call = {"optimizer": optax.adam, "learning_rate": [0.01, 0.1], "max_steps": 9}
+    assert sweep(batch_mean, 0, args=shuffled, resume=earlier, **call).steps.tolist() == [9, 9]
+
+
+def test_skipping_the_used_items_does_not_count_towards_the_time_limit(monkeypatch):
+    now, monotonic = [0], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + now[0])
+
+    def slow():
+        for step, batch in enumerate(BATCHES):
+            now[0] += 400 * (12 < step < 19)
+            yield batch
+
+    earlier = _call(BATCHES, max_steps=20)
+    assert _call(slow(), resume=earlier, max_steps=24, time_limit=1000).steps.tolist() == [24, 24]
+
+
+@pytest.mark.parametrize("has_length", [False, True])
+def test_a_loader_of_slices_ends(has_length):
+    class Slices:
+        def __getitem__(self, index):
+            return collections.UserDict(rows=np.arange(10.0)[4 * index : 4 * index + 4])
+
+    if has_length:
+        Slices.__len__ = lambda _: 2
+    result = minimize(lambda w, item: -w * item["rows"].sum(), 0, args=stream(Slices()), learning_rate=1, stop=None)
+    assert result.params == (28 if has_length else 45)
+
+
+def test_the_loader_runs_under_the_callers_settings(x64):
+    items = (jnp.array(1 + 1e-12) for _ in range(3))
+    assert minimize(lambda w, x: -w * (x - 1), 0, args=stream(items), learning_rate=1e12).params == approx(3, 1e-3)
+
+
+def test_a_late_item_that_32_bits_would_spoil_is_refused():
+    items = [np.array([step if step < 12 else 2**40]) for step in range(20)]
+    with pytest.raises(ValueError, match="jax_enable_x64") as caught:
+        minimize(batch_mean, 0, args=stream(items), learning_rate=0.1)
+    assert 0 < caught.value.result.steps <= 12
 
 
 def test_few_items_are_held():
@@ -77,14 +145,18 @@ def test_few_items_are_held():
 
     def callback(so_far):
         time.sleep(0.02)
-        assert len(leads) - so_far.steps.min() <= 3 * 5
+        assert len(leads) - so_far.steps.min() <= 2 * 5
 
-    assert _call(endless(), max_steps=60, stop=None, callback=callback).steps.min() == 60 and len(leads) == 61
+    assert _call(endless(), max_steps=60, stop=None, callback=callback).steps.min() == 60 and len(leads) == 66
 
 
 @pytest.mark.parametrize(
     "bad, error, words",
-    [(lambda: 1 / 0, ZeroDivisionError, "zero"), (lambda: "file.png", TypeError, "item 11 of the stream")],
+    [
+        (lambda: 1 / 0, ZeroDivisionError, "zero"),
+        (lambda: "file.png", TypeError, "item 11 of the stream"),
+        (lambda: signal.default_int_handler(signal.SIGINT, None), gdjax.Interrupted, "interrupted"),
+    ],
 )
 def test_a_failing_loader_loses_no_work(bad, error, words):
     with pytest.raises(error, match=words) as caught:
@@ -96,11 +168,13 @@ def test_a_failing_loader_loses_no_work(bad, error, words):
 def test_a_blocked_loader_does_not_outlast_the_time_limit():
     release = threading.Event()
 
-    def blocked():
-        yield from BATCHES[:7]
+    def blocked(count):
+        yield from BATCHES[:count]
         release.wait()
 
-    assert "time limit" in _call(blocked(), time_limit=0.5)[0].message
+    assert "time limit" in _call(blocked(3), time_limit=0.5)[0].message
+    with pytest.raises(TimeoutError, match="no item within time_limit"):
+        _call(blocked(0), time_limit=0.1)
     release.set()
     for thread in threading.enumerate():
         if thread.name == "gdjax-feed":

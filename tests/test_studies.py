@@ -173,6 +173,41 @@ def test_halving_keeps_seeds_together_and_counts_failures():
     assert runs.steps.tolist() == [[2] * 3, [5] * 3, [0, 0, 2]] and runs.status[2, 0] == Status.INVALID_START
 
 
+@pytest.mark.parametrize(
+    "name, is_repeat", [("fold", True), ("dataSeed", True), ("repeat 2", True), ("seeding_density", False)]
+)
+def test_repeats_go_by_whole_words(name, is_repeat):
+    runs = sweep(lambda x, floor: x**2 + floor, 1, args=over([0.0, 1.0], name), learning_rate=[0.1, 0.2], **STEP)
+    assert ("median" in str(runs)) == is_repeat
+
+
+def test_old_style_keys_are_repeats():
+    keys = gdjax.keys(over(jax.random.split(jax.random.PRNGKey(0), 2)))
+    assert "median" in str(sweep(lambda x, key: x**2, 1, args=keys, learning_rate=[0.1, 0.2], **STEP))
+
+
+def test_a_run_that_lost_a_cut_never_wins():
+    def call(name):
+        options = {"learning_rate": np.geomspace(1e-4, 0.1, 10), "prune": Halving(), "stop": None, "max_steps": 100}
+        return sweep(lambda w, floor: (w - 1) ** 2 + floor, 0, args=over([0, 0.3, 0.6], name), **options)
+
+    assert call("fold").best(across="fold").setting["learning_rate"] == approx(0.1)
+    with pytest.raises(ValueError, match="were pruned"):
+        call("split").best(across="split")
+    # The survivor overshoots after the cut, and ends worse than the other had got.
+    runs = sweep(
+        bowl, 1, learning_rate=[0.1, 0.2], schedule=lambda step: 1 + 9 * (step > 1), prune=Halving(2), max_steps=4
+    )
+    assert runs.loss[0] < runs.loss[1] and runs.best().index == (1,) and "learning_rate=0.2" in _text(runs)
+
+
+def test_select_takes_rates_as_they_are_printed():
+    rates = np.geomspace(1e-4, 0.019, 3000)
+    runs = sweep(bowl, 1, learning_rate=rates, **STEP)
+    picked = runs.select(learning_rate=[float(f"{rate:.6g}") for rate in rates[::2]])
+    assert picked.axes["learning_rate"].tolist() == rates[::2].tolist()
+
+
 def test_a_million_runs_join_and_select():
     halves = np.random.default_rng(0).permutation(np.linspace(0, 0.4, 1000)).reshape(2, -1)
     runs = concat([sweep(bowl, over(np.arange(1.0, 1001), "seed"), learning_rate=rates, **STEP) for rates in halves])

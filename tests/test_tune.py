@@ -78,6 +78,25 @@ def test_an_interrupted_search_carries_on_from_its_checkpoint(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["f"]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"optimizer": optax.adam, "keep_best": True},
+        {"project": lambda w: jnp.clip(w, 0, 2e-4)},
+        {"schedule": lambda step: jnp.where(step >= 10, 1, 0)},
+    ],
+    ids=["keep_best", "box", "warm-up"],
+)
+def test_a_probe_that_scores_as_the_start_may_have_overshot(call):
+    assert tune(lambda w: (1e4 * w - 1) ** 2, 0, **CALL | call).best().loss < 1e-3
+
+
+def test_on_a_stream_the_winner_is_a_good_run_of_full_length():
+    rows = np.random.default_rng(0).normal(1, 0.5, size=(350, 4))
+    best = tune(lambda w, x: jnp.mean((x - w) ** 2), 0, args=gdjax.stream(list(rows)), max_steps=320).best()
+    assert best.steps == 320 and best.params == approx(1, abs=0.1)
+
+
 def test_nothing_to_tune():
     assert (tune(_valley, np.full(3, np.nan), args=1.0, **CALL).status == Status.INVALID_START).all()
     with pytest.raises(TypeError, match="one number"):

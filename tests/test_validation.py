@@ -37,7 +37,10 @@ def test_the_winner_the_summary_pruning_and_plots_go_by_the_monitor():
     call = {"learning_rate": [0.01, 0.08, 0.4], "stop": None, "max_steps": 4, "record": Record(metrics=_metrics)}
     runs = sweep(bowl, 1, monitor="-score", prune=Halving(3, 1 / 3), **call)
     assert runs.steps.tolist() == [3, 4, 3] and "best       score -" in str(runs)
-    picks = [runs.best(by).index for by in (None, "score", "val", "loss", "-val", "-metrics.loss")]
+    picks = [
+        sweep(bowl, 1, monitor="-score", **call | {"max_steps": 3}).best(by).index
+        for by in (None, "score", "val", "loss", "-val", "-metrics.loss")
+    ]
     assert picks == [(1,), (1,), (1,), (2,), (2,), (0,)]
     assert runs.to_pandas()[["metrics.loss", "pair.1"]].to_numpy().T.tolist() == [runs.params.tolist()] * 2
     assert gdjax.plot.sweep(runs).get_ylabel() == "final score" and gdjax.plot.curves(runs).get_ylabel() == "score"
@@ -65,15 +68,15 @@ def test_cross_validation_is_one_sweep():
     assert runs.metrics["val"] == approx(((folds - rest.mean(axis=1, keepdims=True)) ** 2).mean(axis=1))
 
 
-@pytest.mark.parametrize("whole_data", [None, True])
-def test_rows_under_a_monitor_take_one_batch_unless_asked(whole_data):
+@pytest.mark.parametrize("every, whole_data, is_whole", [(3, None, True), (2, True, True), (3, False, False)])
+def test_rows_an_epoch_apart_get_a_pass_unless_told_otherwise(every, whole_data, is_whole):
     batches = gdjax.minibatches(jnp.arange(12.0), 4, jax.random.key(0))
-    record = Record(2, params=True, metrics=_metrics, whole_data=whole_data)
+    record = Record(every, params=True, metrics=_metrics, whole_data=whole_data)
     history = minimize(
-        batch_mean, 0, args=batches, learning_rate=0.1, record=record, monitor="val", max_steps=5
+        batch_mean, 0, args=batches, learning_rate=0.1, record=record, monitor="val", max_steps=7
     ).history
-    seen = [batches.data if whole_data or step == 5 else batches.at(step) for step in history.step]
-    assert history.loss == approx(np.array(list(map(batch_mean, history.params, seen))), rel=1e-5)
+    on_all_rows = [float(batch_mean(w, batches.data)) for w in history.params]
+    assert (history.loss == approx(on_all_rows, rel=1e-5)) == is_whole
 
 
 def test_sharpness_inside_the_metrics_of_a_sweep():

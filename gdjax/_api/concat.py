@@ -5,13 +5,13 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from gdjax._engine import call_record
-from gdjax._inputs.axes import is_plain
+from gdjax._inputs.axes import as_label, is_plain
 from gdjax._results import joining, ragged, settings
 from gdjax._results.joining import Table
 from gdjax._results.pieces import Checkpoint, Piece
 from gdjax._results.result import Outcome, Result
 from gdjax._results.runs import Sweep
+from gdjax._resume import identity
 from gdjax._tracing.trees import is_traced
 
 Key = TypeVar("Key", bound=Hashable)
@@ -47,7 +47,7 @@ def concat(parts: Sequence[Sweep] | Mapping[Key, Sweep | Result], name: str | No
     tables = list(map(Table.of, items))
     _check_fields(tables)
     if isinstance(parts, Mapping) and name is not None:
-        tables = [_labelled(table, name, _labels(list(parts)), at) for at, table in enumerate(tables)]
+        tables = [_labelled(table, as_label(name), _labels(list(parts)), at) for at, table in enumerate(tables)]
         table = joining.join(tables, by_position=True)
     else:
         _check_axes(tables)
@@ -99,7 +99,7 @@ def _check_one_problem(tables: list[Table], joined: Table) -> None:
             label, optimizer = (place(first + piece["runs"][0], role) for role in ("concat", "optimizer"))
             known = seen.setdefault(label, {})
             other = known.get(optimizer) or next(iter(known.values()), None)
-            if other and (argument := call_record.between_calls(other, piece, but_optimizers=optimizer not in known)):
+            if other and (argument := identity.between_calls(other, piece, but_optimizers=optimizer not in known)):
                 raise ValueError(f"concat: the sweeps differ in {argument}, which no axis shows. {_MEND}")
             known.setdefault(optimizer, piece)
     for axis, members in joined.settings.items():
@@ -113,7 +113,7 @@ def _check_one_problem(tables: list[Table], joined: Table) -> None:
 
 def _labels(keys: list[Hashable]) -> np.ndarray | list[str]:
     is_numbers = all(isinstance(key, int | float | np.number) and not isinstance(key, bool) for key in keys)
-    return np.array(keys) if is_numbers else list(map(str, keys))
+    return np.array(keys) if is_numbers else list(map(as_label, keys))
 
 
 def _labelled(table: Table, name: str, labels: np.ndarray | list[str], at: int) -> Table:

@@ -1,23 +1,24 @@
 """What gets the result so far between chunks: the user's callback, and the checkpoint's file."""
 
+import contextlib
 import functools
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import jax
 
 from gdjax._api.assemble import fields_of_job, fields_of_report
 from gdjax._descent.status import Cause
-from gdjax._engine.checkpoint import Keeper
 from gdjax._engine.peers import Peers
 from gdjax._engine.scheduler import Scheduler
 from gdjax._results import files, storage
 from gdjax._results.result import Outcome
 from gdjax._results.runs import outcome_of
+from gdjax._resume.checkpoint import Keeper
 
 _CHEAP_SECONDS = 0.1  # After a snapshot that took longer to fetch, the callback waits four times as long.
 _FIRST_SAVE, _LONGEST_UNSAVED = 2.0, 60.0  # Between these, the seconds from save to save double.
@@ -68,12 +69,9 @@ class Snapshots:
 class Autosave:
     """The file of `checkpoint=`. Of several processes, all read it and the first writes it."""
 
-    def __init__(self, path: str | os.PathLike[str], peers: Peers) -> None:
-        self.path, self._peers = Path(path).absolute(), peers
+    def __init__(self, path: Path, peers: Peers) -> None:
+        self.path, self._peers = path, peers
         self._interval, self._last_time = _FIRST_SAVE, time.monotonic()
-        if peers.rank == 0:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            storage.remove_partial_files(self.path)
 
     def load(self) -> Outcome | None:
         return outcome_of(files.load(self.path)) if self.path.exists() else None
@@ -94,3 +92,38 @@ class Autosave:
                 self._interval = max(min(2 * self._interval, _LONGEST_UNSAVED), cost / _SAVE_SHARE)
 
         return save_if_due
+
+
+@contextlib.contextmanager
+def autosave(checkpoint: str | os.PathLike[str] | None, peers: Peers) -> Iterator[Autosave | None]:
+    """The call's file, if it has one, which no other call may use during the block."""
+    if checkpoint is None:
+        yield None
+        return
+    path = storage.local_path("checkpoint", checkpoint)
+    with contextlib.ExitStack() as held:
+        if peers.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(_lock(path))
+            storage.remove_partial_files(path)
+        yield Autosave(path, peers)
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    """The system frees the lock of a process that is killed."""
+    import filelock  # It is slow to import, and most calls have no checkpoint.
+
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise BlockingIOError(
+            f"checkpoint {path} is in use by another call: give each job a file of its own."
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # Windows cannot remove a file that is open.
+            os.unlink(lock.lock_file)
+        lock.release()

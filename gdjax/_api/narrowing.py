@@ -19,7 +19,8 @@ from gdjax._api import eager
 from gdjax._api.options import Options
 from gdjax._descent.newton import MOST_DENSE
 from gdjax._engine.job import Job
-from gdjax._inputs.data import Minibatches, is_stream
+from gdjax._inputs.data import Minibatches, Window, is_stream
+from gdjax._inputs.loaders import Item
 from gdjax._results.result import Outcome
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Code
@@ -29,8 +30,9 @@ _SAMPLE = 4096  # The rows that stand for a longer array.
 _AGREEMENT = 1e-3
 _TOLERANCE = 5e-3  # The default rule places a parameter no better than this in float32.
 _RIDGE = 1e-12  # This share of its diagonal makes a singular Hessian solvable.
+_BITS_ALIKE = 2  # Numbers whose exponents differ by less are at the same risk.
 _GROWING = {"mul", "integer_pow", "square", "dot_general", "shift_left", "reduce_prod", "cumprod"}
-_REFUSAL = (
+REFUSAL = (
     "fun gives another result on its data in JAX's types than on the values as they were given, because they are "
     "rounded or overflow. Shift and scale the data towards 1, give floats for integers (10.0 ** n, not 10 ** n), or "
     "set jax_enable_x64."
@@ -46,20 +48,45 @@ def check_start(options: Options, job: Job) -> None:
         return
     with jax.core.eval_context():
         if any(_disagrees(options, job, lane) for lane in _extreme_lanes(job, risky)):
-            raise ValueError(_REFUSAL)
+            raise ValueError(REFUSAL)
 
 
-def check_answer(options: Options, job: Job, result: Outcome) -> None:
+class ItemCheck:
+    """`check_start` for a stream, on each item whose numbers are of a size that no earlier one had."""
+
+    def __init__(self, options: Options, job: Job) -> None:
+        self._options, self._job = options, job
+        self._seen: set[tuple[int, int]] = set()
+
+    def __call__(self, items: list[Item]) -> None:
+        chosen = set() if self._seen else {0}
+        for place, leaves in enumerate(zip(*map(jax.tree.leaves, items), strict=True)):
+            if jax.dtypes.canonicalize_dtype(leaves[0].dtype) != leaves[0].dtype:
+                largest = np.abs(np.stack(leaves)).reshape(len(leaves), -1).max(axis=1, initial=0)
+                sizes, firsts = np.unique(np.frexp(largest)[1] // _BITS_ALIKE, return_index=True)
+                chosen |= {at for size, at in zip(sizes, firsts, strict=True) if (place, size) not in self._seen}
+                self._seen |= {(place, size) for size in sizes}
+        self._seen.add((-1, 0))
+        for at in sorted(chosen):
+            self._check(items[at])
+
+    def _check(self, item: Item) -> None:
+        arguments = self._job.arguments
+        args = jax.tree.map(lambda arg: item if isinstance(arg, Window) else arg, arguments["args"], is_leaf=is_stream)
+        check_start(self._options, replace(self._job, arguments={**arguments, "args": args}))
+
+
+def is_answer_spoilt(options: Options, job: Job, result: Outcome) -> bool:
     """Of the runs that converged, the one with the lowest loss stands for all."""
     objective = job.problems[0].objective
     is_small = sum(example(leaf).size for leaf in job.x0) <= MOST_DENSE
     if not is_small or objective.stays_noisy or objective.loss.program.is_random:
-        return
+        return False
     given = map(_narrowed_floats, jax.tree.leaves(job.arguments["args"]))
     if any(map(_has_offset, [*given, *_captured(job)])) and np.any(result.converged):
         lane = int(np.argmin(np.where(result.converged, objective.sign * result.loss, np.inf)))
-        if _would_move(options, job, lane, *eager.end_of(result, lane)[:2]):
-            raise ValueError(_REFUSAL)
+        return _would_move(options, job, lane, *eager.end_of(result, lane)[:2])
+    return False
 
 
 def _captured(job: Job) -> list[np.ndarray]:

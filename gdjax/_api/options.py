@@ -15,7 +15,7 @@ from gdjax._descent.rules import Rule
 from gdjax._engine.prune import Halving
 from gdjax._inputs import checks
 from gdjax._inputs.axes import Grid
-from gdjax._inputs.data import refuse_iterators
+from gdjax._inputs.loaders import refuse_iterators
 from gdjax._results.result import Outcome
 from gdjax._tracing.trees import is_traced
 

@@ -24,10 +24,11 @@ from gdjax._engine.job import Job
 from gdjax._inputs import checks, models
 from gdjax._inputs.arrays import is_rows
 from gdjax._inputs.axes import Grid, Over
-from gdjax._inputs.data import Loader, Minibatches, Window, is_stream
+from gdjax._inputs.data import Minibatches, Window, is_stream
 from gdjax._inputs.layout import Layout, lay_out, packed
+from gdjax._inputs.loaders import Loader
 from gdjax._tracing.precision import precision
-from gdjax._tracing.trees import Leaves, example, fresh
+from gdjax._tracing.trees import Leaves, example, fresh, is_traced
 
 _MANY_LEAVES = 8  # With fewer leaves and no minibatches, packing slows a step more than it speeds up compiling.
 
@@ -58,6 +59,7 @@ def prepare(options: Options, is_sweep: bool, platform: str, window: Window | No
         functions = {"grad": options.grad, "project": options.project}
         sign = -1 if options.maximize else 1
         objective, aux = trace_objective(options.fun, x0, layout, args, has_aux=options.has_aux, sign=sign, **functions)
+        objective = objective if is_traced(max_steps) else objective.within(max_steps)
         (params, state), (loss, (extra, _)) = jax.tree.map(example, (x0, objective.initial_state)), objective.outputs
         point = Evaluation(checks.as_leaf(STEP), params, loss, params, extra, state, state)
         recorder, metrics = trace_record(options.record, monitor, objective, params, layout, grid)
@@ -71,7 +73,8 @@ def prepare(options: Options, is_sweep: bool, platform: str, window: Window | No
         return prepare(options, is_sweep, platform, window).problems
 
     job = Job(x0, problems, problems_for, optimizer_axis, grid, max_steps, layout, aux, metrics, monitor, arguments)
-    narrowing.check_start(options, job)
+    if window is None:  # The items of a stream are checked as they come.
+        narrowing.check_start(options, job)
     if objective.projection is not None:
         check_projection(objective.projection, grid.by_lane(x0, np.array(0)))
     return job

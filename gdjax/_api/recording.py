@@ -22,8 +22,7 @@ def trace_record(
         raise TypeError("monitor names a metric, so it needs record=gdjax.Record(metrics=...), which returns a dict.")
     if not record:
         return None, None
-    has_whole_rows = not (monitor or layout.state) if wanted.whole_data is None else bool(wanted.whole_data)
-    settings = wanted.every, bool(wanted.params), has_whole_rows or not objective.whole_data
+    settings = wanted.every, bool(wanted.params), _has_whole_rows(wanted, objective)
     if (metrics := wanted.metrics) is None:
         return Recorder(None, *settings, None), None
     inputs, streams, unpack = take_args(grid.mark(as_tuple(wanted.args), "record.args"), layout)
@@ -42,6 +41,13 @@ def trace_record(
     places = structures[0].fill(range(len(program.outputs)))
     place, sign = find_metric("monitor", monitor, places, lambda place: program.outputs[place].size == 1)
     return Recorder(program, *settings, (int(place), sign)), structures[0]
+
+
+def _has_whole_rows(record: Record, objective: Objective) -> bool:
+    """Rows that are an epoch or more apart cost no more in passes over the data than the steps between them do."""
+    if objective.whole_data is None:
+        return objective.window is None
+    return record.every >= objective.epoch if record.whole_data is None else bool(record.whole_data)
 
 
 def by_metric(rule: Rule) -> Rule:

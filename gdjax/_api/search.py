@@ -3,7 +3,7 @@
 import itertools
 import math
 
-_LIMIT = 36  # Rates beyond this exponent do not fit float32.
+LIMIT = 36  # Rates beyond this exponent do not fit float32.
 _STRIDE = 0.5  # The first step beyond the rates that were run in full.
 _OFFSET = 0.1137  # This keeps the full runs off the rates of the probes.
 _FINEST = 0.004  # Rates that are 1% apart need nothing between them.
@@ -12,18 +12,26 @@ Scores = dict[float, float]
 
 
 def probes(tried: Scores, start: float, guess: float, count: int) -> list[float]:
-    """Whole decades, until the best has a worse one on either side. `start` is the score of a run that did not move."""
+    """Whole decades, until the best has no better one on either side. `start` is the score of a run that did not move.
+
+    A probe that scores as the start may have been too slow to move, or have overshot and come back, as in a box. So
+    while none has done better, the search widens both ways, but never upwards from a probe that did worse.
+    """
     if not tried:
         return [guess + step - count // 2 for step in range(count)]
     best, low, high = best_probe(tried, start), min(tried), max(tried)
-    if best is None or (best == low and tried[best] < start):
-        return [low - 1 - step for step in range(count)] if low - count > -_LIMIT else []
-    return [high + 1 + step for step in range(count)] if best == high and high + count < _LIMIT else []
+    below = [low - 1 - step for step in range(count)] if low - count > -LIMIT else []
+    above = [high + 1 + step for step in range(count)] if high + count < LIMIT else []
+    if best is not None:
+        return below if best == low else above if best == high else []
+    if tried[high] > start:
+        return below
+    return (below or above) if high - guess > 2 * (guess - low) else (above or below)
 
 
 def best_probe(tried: Scores, start: float) -> float | None:
-    """Of rates that are too small to move the run, the largest is the best."""
-    return min((x for x in tried if tried[x] <= start), key=lambda x: (tried[x], -x), default=None)
+    """The smallest of the rates that did best, if they did better than the start."""
+    return min((x for x in tried if tried[x] < start), key=lambda x: (tried[x], x), default=None)
 
 
 def first_runs(probe: float, count: int) -> list[float]:
@@ -53,4 +61,4 @@ def refinements(tried: Scores, count: int) -> list[float]:
         for step in range(n)
     ]
     is_fine = min(b - a for a, b in itertools.pairwise(sorted([best, *new]))) < _FINEST
-    return [] if is_fine or max(map(abs, new)) > _LIMIT else sorted(new)
+    return [] if is_fine or max(map(abs, new)) > LIMIT else sorted(new)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 
 from gdjax._api import entry, search
 from gdjax._api.concat import concat
-from gdjax._api.listeners import Autosave
+from gdjax._api.listeners import Autosave, autosave
 from gdjax._api.options import Options
 from gdjax._api.solve import solve
 from gdjax._descent.status import Cause, Status
@@ -56,9 +56,14 @@ def tune(fun: Callable[..., object], x0: object, **options: object) -> Sweep:
     guess = math.log10(checks.real("learning_rate", rate) or 0.1)
     grid = Grid(is_sweep=True)
     optimizers, axis = call.optimizers(grid)
-    study = _Study(call, axis)
+    labels, machine = cast(list[str], grid.axes[axis]) if axis else [""], Machine(call.devices, may_share=True)
+    with autosave(call.checkpoint, machine.peers) as file:
+        return _search_each(_Study(call, axis, machine, file), call, dict(zip(labels, optimizers, strict=True)), guess)
+
+
+def _search_each(study: "_Study", call: Options, optimizers: dict[str, object], guess: float) -> Sweep:
     try:
-        for label, optimizer in zip(cast(list[str], grid.axes[axis]) if axis else [""], optimizers, strict=True):
+        for label, optimizer in optimizers.items():
             _search(study, label, replace(call, optimizer=optimizer), guess)
     except _Stopped:
         pass
@@ -80,6 +85,10 @@ class _Hopeless(Halving):
     def ends(self, medians: np.ndarray) -> np.ndarray:
         return medians > self.bar
 
+    def describe(self) -> str:
+        """A search may go on with more steps, which moves its cuts."""
+        return "tune"
+
 
 class _Stopped(Exception):
     """The callback or the time limit ended a round."""
@@ -88,10 +97,9 @@ class _Stopped(Exception):
 class _Study:
     """The runs so far. A round that `resume` or the checkpoint holds is resumed, which checks it and takes no steps."""
 
-    def __init__(self, call: Options, axis: str | None) -> None:
-        machine = Machine(call.devices, may_share=True)
+    def __init__(self, call: Options, axis: str | None, machine: Machine, file: Autosave | None) -> None:
         self.is_wide, self._axis, self._peers = machine.platform != "cpu", axis, machine.peers
-        self._file = None if call.checkpoint is None else Autosave(call.checkpoint, machine.peers)
+        self._file = file
         self._earlier = (self._file and self._file.load()) or call.resume
         self._deadline = None if call.time_limit is None else time.monotonic() + call.time_limit
         self.parts: dict[str, Sweep] = {}
@@ -138,34 +146,66 @@ class _Study:
 def _search(study: _Study, label: str, call: Options, guess: float) -> None:
     # All rounds have as many runs, and so share a compilation. Two runs keep two cores busy.
     steps, count = call.checked_max_steps(), _WIDE if study.is_wide else 1 if _has_other_axes(call) else 2
-    quiet = replace(call, callback=None, resume=None, checkpoint=None, time_limit=None)
-    start = solve(Sweep, replace(quiet, learning_rate=Over(np.ones(count)), max_steps=0))
-    start_loss, start_score = (float(_by_rate(start, analysis.scores(start, by))[0]) for by in ("loss", None))
-    rounding = 16 * float(jnp.finfo(start.loss.dtype).eps) * abs(start_loss) if math.isfinite(start_loss) else 0
-
-    probed: search.Scores = {}
-    cut = _Hopeless(max(steps // _PROBE, min(steps, 4), 1))
-    while exponents := sorted(search.probes(probed, start_loss, guess, count)):
-        runs = study.round(label, call, exponents, cut)
-        if (runs.steps == 0).all() and (runs.status != Status.DIVERGED).all():
-            return  # The start is invalid, or is the answer.
-        losses = _by_rate(runs, analysis.scores(runs, "loss"))
-        probed |= zip(exponents, np.where(np.isclose(losses, start_loss, 0, rounding), start_loss, losses), strict=True)
-    if (best := search.best_probe(probed, start_loss)) is None:
+    # A warm-up may keep every probe at its start, and then longer ones are tried, at rates between the earlier ones.
+    length = max(steps // _PROBE, min(steps, 4), 1)
+    probes = _probe(study, label, call, guess, count, length)
+    while probes.best is None and probes.are_level and length < steps // 4:
+        guess, length = guess + 0.3, 4 * length
+        probes = _probe(study, label, call, guess, count, length)
+    if (best := probes.best) is None:
         return
 
     # A metric may get worse before it gets better, so it is given longer.
-    first, bar = (steps // 2, start_score) if call.monitor else (steps // 8, start_score + rounding)
-    prune, too_large = _Hopeless(max(first, 1), 1 / 2, bar), [x for x in probed if x > best and probed[x] > start_loss]
+    prune = _Hopeless(max(steps // (2 if call.monitor else 8), 1), 1 / 2, probes.bar)
+    too_large = [x for x, loss in probes.losses.items() if x > best and loss > probes.start_loss]
     exponents, known = search.first_runs(best, count), []
     for rounds in range(1, 4 * _BUDGET):
         study.round(label, call, exponents, prune)
         known += exponents
         tried = _scores(study.parts[label], known) | dict.fromkeys(too_large, math.inf)
-        spent = study.parts[label].steps.sum(dtype=np.int64) / (start.cause.size / count) / max(steps, 1)
+        spent = study.parts[label].steps.sum(dtype=np.int64) / probes.runs_for_each_rate / max(steps, 1)
         room = count * (rounds < _WIDE_ROUNDS) if study.is_wide else min(int(_BUDGET - spent), count)
         if room <= 0 or not (exponents := search.refinements(tried, room)):
             return
+
+
+class _Probes(NamedTuple):
+    losses: search.Scores
+    start_loss: float
+    bar: float  # The start's score, which a full run must beat.
+    runs_for_each_rate: int
+
+    @property
+    def best(self) -> float | None:
+        return search.best_probe(self.losses, self.start_loss)
+
+    @property
+    def are_level(self) -> bool:
+        return set(self.losses.values()) == {self.start_loss}
+
+
+def _probe(study: _Study, label: str, call: Options, guess: float, count: int, length: int) -> _Probes:
+    """Runs of `length` steps. The start is judged by one that does not move, and so on the same batches."""
+    cut, quiet = _Hopeless(length), replace(call, callback=None, resume=None, checkpoint=None, time_limit=None)
+    start = solve(Sweep, replace(quiet, learning_rate=Over(np.full(count, 10.0**-search.LIMIT)), prune=cut))
+    start_loss, start_score = (
+        float(_by_rate(start, scores)[0]) for scores in (_last_losses(start), analysis.scores(start))
+    )
+    rounding = 16 * float(jnp.finfo(start.loss.dtype).eps) * abs(start_loss) if math.isfinite(start_loss) else 0
+
+    probed: search.Scores = {}
+    while exponents := sorted(search.probes(probed, start_loss, guess, count)):
+        runs = study.round(label, call, exponents, cut)
+        if (runs.steps == 0).all() and (runs.status != Status.DIVERGED).all():
+            break  # The start is invalid, or is the answer.
+        losses = _by_rate(runs, _last_losses(runs))
+        probed |= zip(exponents, np.where(np.isclose(losses, start_loss, 0, rounding), start_loss, losses), strict=True)
+    return _Probes(probed, start_loss, start_score + (0 if call.monitor else rounding), start.cause.size // count)
+
+
+def _last_losses(runs: Sweep) -> np.ndarray:
+    """Lower is better. Under `keep_best`, the loss of the result would hide that a run overshot."""
+    return np.where(runs.failed, np.inf, runs.sign * np.asarray(runs.evidence["last_loss"], float))
 
 
 def _has_other_axes(call: Options) -> bool:

@@ -14,7 +14,7 @@ from gdjax._descent.problem import Problem
 from gdjax._descent.run import Epochs, Iterate, Run
 from gdjax._descent.status import Cause
 from gdjax._tracing.norms import norm
-from gdjax._tracing.trees import Leaves, select
+from gdjax._tracing.trees import Leaves, select, widened
 
 _SETTLED = 1e-3  # An epoch that covers this share of the fastest epoch's distance is a sign of convergence.
 _SETTLED_BY_SCHEDULE = 1e-5  # A decaying rate slows any run, and the review of a large model costs many epochs.
@@ -31,9 +31,10 @@ def period(problem: Problem) -> int:
     return epoch if judges_every_epoch(problem) else -(-_FEWEST_STEPS // epoch) * epoch
 
 
-def start(run: Run) -> Run:
+def start(problem: Problem, run: Run) -> Run:
     point = run.state.point
-    epochs = Epochs(Iterate.of(point), jnp.zeros_like(run.initial_grad_norm))
+    row = jnp.zeros(2, widened(point.loss.dtype)) if problem.has_batch_rows else None
+    epochs = Epochs(Iterate.of(point), jnp.zeros_like(run.initial_grad_norm), row)
     return run._replace(state=run.state._replace(point=point._replace(grad=[], aux=[], next_state=[])), epochs=epochs)
 
 
@@ -50,7 +51,17 @@ def step(problem: Problem, run: Run) -> Run:
         previous=select(is_finite, point.params, run.previous),
         previous_state=select(is_finite, point.model_state, run.previous_state),
         initial_loss=jnp.where(point.step == 0, point.loss, run.initial_loss),
+        epochs=_with_batch(problem, run.epochs, point),
     ).ended_if(~is_finite, Cause.NON_FINITE)
+
+
+def _with_batch(problem: Problem, epochs: Epochs | None, batch: Evaluation) -> Epochs | None:
+    """Take a batch into the mean that the next row shows."""
+    if epochs is None or epochs.row is None or problem.recorder is None:
+        return epochs
+    view, earlier = problem.view(batch), (batch.step % problem.recorder.every).astype(epochs.row.dtype)
+    new = jnp.stack([value.astype(epochs.row.dtype) for value in (view.loss, norm(view.grad))])
+    return epochs._replace(row=jnp.where(earlier == 0, new, epochs.row + (new - epochs.row) / (earlier + 1)))
 
 
 def end_epoch(problem: Problem, run: Run, whole: Evaluation) -> Run:

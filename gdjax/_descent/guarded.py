@@ -11,7 +11,6 @@ from jax import Array, lax
 from gdjax._descent import cycles, epochs, kernel, report, reviews
 from gdjax._descent.history import History
 from gdjax._descent.kernel import State
-from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
 from gdjax._descent.run import Iterate, Run
 from gdjax._descent.status import Cause
@@ -40,9 +39,10 @@ def start(problem: Problem, x0: Leaves) -> tuple[Run, History | None]:
             ~all_finite(point.loss), Cause.BAD_LOSS
         )
     run = run.ended_if(~all_finite((x0, point.params)), Cause.BAD_START)
-    row = report.row(problem, _for_row(problem, point, jnp.bool_(True)))
+    # No batch has led to the first row, so it shows the one that comes next.
+    row = report.row(problem, problem.objective.evaluate(*point.place) if problem.has_batch_rows else point)
     run = _observe(problem, run, row) if problem.is_monitored else run
-    return epochs.start(run) if problem.has_minibatches else run, row
+    return epochs.start(problem, run) if problem.has_minibatches else run, row
 
 
 def _start_unseen(problem: Problem, x0: Leaves) -> State:
@@ -101,7 +101,9 @@ def sync(problem: Problem, run: Run, now: Array, has_arrived: Array) -> tuple[Ru
         if problem.has_whole_rows or epochs.judges_every_epoch(problem):
             is_needed = (is_row & problem.has_whole_rows) | (is_end & epochs.judges_every_epoch(problem))
             point = lax.cond(is_needed, objective.evaluate_whole, objective.blank, *point.place)
-    row = report.row(problem, _for_row(problem, point, is_row), is_row)
+    row = report.row(problem, point, is_row)
+    if row and run.epochs and (means := run.epochs.row) is not None:
+        row = row._replace(loss=means[0].astype(row.loss.dtype), grad_norm=means[1].astype(row.grad_norm.dtype))
     if problem.is_monitored:
         run = select(is_observed & is_row, _observe(problem, run, row), run)
     if problem.has_minibatches:
@@ -109,19 +111,6 @@ def sync(problem: Problem, run: Run, now: Array, has_arrived: Array) -> tuple[Ru
         if problem.has_whole_rows:
             run = epochs.remember(run, is_active & is_row & problem.is_sound(point))
     return run, row
-
-
-def _for_row(problem: Problem, point: Evaluation, is_row: Array) -> Evaluation:
-    """The point with the loss that its row is to show, which may be that of one batch."""
-    if not (problem.has_minibatches and problem.recorder) or problem.has_whole_rows:
-        return point
-
-    def on_batch() -> tuple[Array, Leaves]:
-        batch = problem.objective.evaluate(*point.place)
-        return batch.loss, batch.grad
-
-    loss, grad = lax.cond(is_row, on_batch, lambda: (point.loss, point.grad))
-    return point._replace(loss=loss, grad=grad)
 
 
 def _observe(problem: Problem, run: Run, row: History | None) -> Run:

@@ -27,8 +27,8 @@ class Record:
         metrics: `metrics(params, *args)`, or with model state `metrics(params, state, *args)`. Its values may be any
             pytree of arrays. Those in a dict have names, for `monitor` and `Sweep.best`.
         args: Passed on to `metrics`, as `args` is to `fun`. In a sweep it may hold `over`.
-        whole_data: With minibatches, whether a row's loss costs a pass over the whole data, or is that of one batch.
-            By default it is one batch's if the call has `monitor` or model state.
+        whole_data: With minibatches, whether a row's loss costs a pass over the data, or is the mean of the batches
+            since the last row. By default, rows that are an epoch or more apart get the pass.
     """
 
     every: int = 1

@@ -1,6 +1,7 @@
 """The user's function with its data, its gradient and its constraint, as the kernel sees it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._descent.loss import Loss, Value, WholeData
+from gdjax._descent.loss import Loss, Value
+from gdjax._descent.sample import Sample
+from gdjax._descent.whole_data import WholeData
 from gdjax._inputs.data import Keys, Minibatches, Stream, Window
 from gdjax._tracing.norms import all_finite, norm, total
 from gdjax._tracing.program import Program
@@ -42,7 +45,7 @@ class Evaluation(NamedTuple):
 class Objective:
     loss: Loss
     streams: list[Stream]
-    whole_data: WholeData | None  # Present with minibatches.
+    whole_data: WholeData | Sample | None  # With minibatches, or where the runs on a stream are judged.
     projection: Program[Leaves] | None
     initial_state: Leaves
     sign: int = static()  # -1 under maximize.
@@ -54,9 +57,17 @@ class Objective:
         return max((stream.epoch for stream in self.streams if isinstance(stream, Minibatches)), default=1)
 
     @property
+    def pass_length(self) -> int:
+        """The batches in a pass over minibatches."""
+        return self.whole_data.length if isinstance(self.whole_data, WholeData) else 0
+
+    @property
     def outputs(self) -> Value:
         """The shapes and types of what the function returns on the whole data."""
-        return (self.whole_data or self.loss).outputs
+        loss, (aux, state) = self.loss.outputs
+        if self.whole_data is not None:
+            aux = self.whole_data.aux_shapes(self.loss, self.streams)
+        return loss, (aux, state)
 
     @property
     def window(self) -> Window | None:
@@ -81,8 +92,14 @@ class Objective:
         """Evaluate on the whole data."""
         if self.whole_data is None:
             return self.evaluate(params, model_state, step)
-        (loss, (aux, _)), grad = self.whole_data(params, model_state, self.streams, step)
+        loss, aux, grad = self.whole_data(self.loss, params, model_state, self.streams, step)
         return Evaluation(step, params, loss, grad, aux, model_state, model_state)
+
+    def within(self, max_steps: int) -> "Objective":
+        """The objective of a call with that budget, which may be too short to repay a whole pass over the data."""
+        if not isinstance(self.whole_data, WholeData):
+            return self
+        return replace(self, whole_data=self.whole_data.within(max_steps, self.epoch))
 
     def blank(self, params: Leaves, model_state: Leaves, step: Array) -> Evaluation:
         """What `evaluate_whole` returns, with zeros for all that would cost a pass over the data."""

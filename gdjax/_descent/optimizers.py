@@ -85,4 +85,8 @@ class Optax:
         return self.init_program(params)
 
     def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
-        return self.update_program(state, jax.tree.leaves(objective), point._replace(aux=[], next_state=[]))
+        point = point._replace(aux=[], next_state=[])
+        count = len(self.update_program.code.jaxpr.invars) - len(
+            jax.tree.leaves((self.update_program.bound, state, point))
+        )
+        return self.update_program(state, jax.tree.leaves(objective) if self.traits.searches else [0] * count, point)

@@ -42,6 +42,11 @@ class Problem:
         return self.recorder is not None and self.recorder.whole_data
 
     @property
+    def has_batch_rows(self) -> bool:
+        """Whether a row shows the mean of the batches since the last one."""
+        return self.recorder is not None and not self.recorder.whole_data
+
+    @property
     def judges(self) -> list[Rule]:
         """The parts of the rule that read the loss or its gradient."""
         return [rule for rule, _ in rules.parts(self.rule) if not isinstance(rule, EarlyStopping)]

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from gdjax._descent import rules
 from gdjax._descent.criteria import AtMinimum
-from gdjax._descent.history import History
+from gdjax._descent.history import History, padding
 from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
 from gdjax._descent.run import Run
@@ -63,6 +63,34 @@ def report(problem: Problem, run: Run, x0: Leaves, differentiable: bool = False)
     )
 
 
+def recheck(problem: Problem, run: Run, x0: Leaves) -> Report:
+    """The report with every loss evaluated anew, for a run whose state may come from another function."""
+    objective = problem.objective
+    if not problem.has_minibatches:
+        run = run._replace(state=run.state._replace(point=objective.evaluate(*run.state.point.place)))
+    if run.best is not None and problem.keeps_best_loss:
+        run = run._replace(best=run.best._replace(loss=objective.evaluate_whole(*run.best.place).loss))
+    return report(problem, run, x0)
+
+
+def salvage(problem: Problem, run: Run) -> Report:
+    """A report that calls none of the user's functions, for when they raise. What the run does not hold is NaN."""
+    point, recorder = run.state.point, problem.recorder
+    blank = problem.objective.blank(*point.place)._replace(loss=point.loss)
+    grad_norm = jnp.full_like(run.initial_grad_norm, jnp.nan) if problem.has_minibatches else norm(point.grad)
+    aux = _unknown(blank.aux) if problem.has_minibatches else point.aux
+    metrics = _unknown(recorder.metrics.outputs) if recorder and recorder.metrics else None
+    loss = problem.objective.sign * point.loss
+    end = History(point.step, loss, grad_norm, point.params if recorder.params else None, metrics) if recorder else None
+    evidence = {"start_loss": problem.objective.sign * run.initial_loss, "last_loss": loss}
+    cause = jnp.full_like(run.state.cause, Cause.ERROR)
+    return Report(point.params, loss, grad_norm, aux, point.model_state, metrics, point.step, cause, evidence, end)
+
+
+def _unknown(like: Leaves) -> Leaves:
+    return [jnp.full(leaf.shape, padding(leaf.dtype)) for leaf in like]
+
+
 def _last_finite_on_whole_data(problem: Problem, run: Run, x0: Leaves, differentiable: bool) -> tuple[Evaluation, Run]:
     """Batches can stay finite where the whole data is not, so try ever earlier points until one is.
 
@@ -112,8 +140,9 @@ def _best(problem: Problem, run: Run, last: Evaluation, end: History | None) -> 
         margin = _TIE * float(jnp.finfo(best.loss.dtype).eps) * jnp.abs(best.loss)
         if run.reviews:  # A point that is no lower than the bottom of the bowl is the same minimum.
             margin += 2 * run.reviews.gain.astype(margin.dtype)
-        is_better = run.best.loss + jnp.where(loses_verdict, margin, 0) < last.loss
-        best = best._replace(loss=run.best.loss)  # A second evaluation may round differently.
+        if not problem.objective.window:  # A second evaluation may round differently, but one item may have been lucky.
+            best = best._replace(loss=run.best.loss)
+        is_better = best.loss + jnp.where(loses_verdict, margin, 0) < last.loss
     is_better &= best.step != last.step
     return select(is_better, best, last), jnp.where(is_better & loses_verdict, Cause.KEPT_EARLIER.value, cause)
 
@@ -134,7 +163,7 @@ def _evidence(problem: Problem, run: Run, last: Evaluation, previous_loss: Array
         evidence |= {"shape": run.reviews.shape, "error": run.reviews.error}
     # The length of the last step tells a cycle from a step that is lost in rounding. A batch's says little.
     stride = norm([new - old for new, old in zip(run.state.point.params, run.previous, strict=True)])
-    evidence |= {} if problem.has_minibatches else {"stride": stride}
+    evidence |= {"batches": jnp.int32(problem.objective.pass_length)} if problem.has_minibatches else {"stride": stride}
     evidence["is_spent"] = (stride == 0) & (run.step > 0) if traits.has_schedule else jnp.bool_(False)
     evidence["is_noisy"] = jnp.bool_(problem.objective.is_noisy)
     evidence["has_schedule"] = jnp.bool_(traits.has_schedule)

@@ -33,6 +33,7 @@ class Epochs(NamedTuple):
 
     fallback: Iterate  # The point to return if the last ones are not finite on the whole data.
     top_speed: Array  # The largest distance per step that any epoch has covered.
+    row: Array | None  # The mean loss and gradient norm of the batches since the last row, where rows show that.
 
 
 class Reviews(NamedTuple):

@@ -43,6 +43,7 @@ class Cause(IntEnum):
     END_OF_STREAM = 19
     ERROR = 20
     TERMINATED = 21
+    NARROWED = 22  # The run converged, but on data that 32 bits have spoilt.
 
 
 _NOT_STOPPED = {

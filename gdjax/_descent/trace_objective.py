@@ -11,11 +11,13 @@ import numpy as np
 from chex import ArrayTree
 from jax import Array
 
-from gdjax._descent.loss import Loss, Value, cut_up
+from gdjax._descent.loss import Loss, Value
 from gdjax._descent.objective import Objective
+from gdjax._descent.whole_data import plan_pass
 from gdjax._inputs.arrays import is_rows, refuse_masked
-from gdjax._inputs.data import Keys, Loader, Minibatches, Stream, is_stream
+from gdjax._inputs.data import Keys, Minibatches, Stream, Window, is_stream
 from gdjax._inputs.layout import Layout
+from gdjax._inputs.loaders import Loader
 from gdjax._tracing.program import trace
 from gdjax._tracing.trees import Leaves, Structure, cast_like, example, fresh, is_array, is_numeric, split
 
@@ -48,11 +50,11 @@ def trace_objective(
         given = _like_params("grad", grad(*unpack(inputs, params, state, draws)), params, layout)
         return value(inputs, params, state, draws), [sign * leaf for leaf in given]
 
-    def trace_rows(sizes: list[int], for_gradient: bool = True) -> Loss:
+    def trace_rows(sizes: list[int]) -> Loss:
         rows = iter(sizes)
         examples = inputs, params, layout.state, [_example_draw(stream, rows) for stream in streams]
         program = trace("fun", value, *examples)
-        if not for_gradient or (grad is None and not program.has_foreign_derivative):
+        if grad is None and not program.has_foreign_derivative:
             return Loss(program, has_gradient=False)
         return Loss(trace("fun" if grad is None else "grad", both, *examples), has_gradient=True)
 
@@ -65,7 +67,8 @@ def trace_objective(
     if (settled := layout.with_state_like(loss.outputs[1][1])) is not layout:
         layout = settled
         loss = trace_rows(sizes)
-    whole_data = cut_up(loss, streams, trace_rows) if sizes else None
+    has_loader = any(isinstance(stream, Window) for stream in streams)
+    whole_data = plan_pass(loss, streams, trace_rows) if sizes and not has_loader else None
     projection = None if project is None else trace("project", projected, [], params)
     state, places = list(map(fresh, layout.state)), range(len(params), len(params) + len(layout.state))
     reads_state = bool(state) and not loss.program.sources()[0].isdisjoint(places)

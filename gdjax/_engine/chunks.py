@@ -31,6 +31,8 @@ class ChunkSizer:
             max(_CHUNK_SECONDS / (pace * tiles), 10 * sync_steps if group.spills else 0),
             1024 if self._last is None else max(16 * self._last[0], now),
         ]
+        if group.programs.profile.calls_host:  # A callback that raises takes the whole chunk with it.
+            limits.append(now // 4)
         if plan.width > 1 and (tiles > 1 or plan.on_gpu):
             limits.append(self._until_waste_outweighs_a_sync(now, lanes, sync_steps))
         length = max(int(min(limits)) // plan.block, 1) * plan.block  # Part of a block takes as long as all of it.

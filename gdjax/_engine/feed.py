@@ -1,153 +1,167 @@
-"""Reading a `gdjax.stream` ahead in a thread, a window of items at a time."""
+"""Reading a `gdjax.stream` ahead in a thread, and handing its items to the device a window at a time."""
 
+import collections
 import contextlib
 import itertools
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
+from chex import ArrayTree
 
-from gdjax._inputs.arrays import as_array, with_arrays
-from gdjax._inputs.checks import as_leaf
-from gdjax._inputs.data import Loader, Window
-from gdjax._tracing.trees import is_array, is_key
+from gdjax._inputs import digest
+from gdjax._inputs.data import Window
+from gdjax._inputs.loaders import Item, Loader, kind_of, stacked
+from gdjax._tracing.trees import byte_count
 
 _WINDOW_BYTES, _WINDOW_ITEMS = 2**23, 256
-_WAIT_SECONDS = 0.1  # A slow loader hands over what it has after this long, if the device is idle.
-_MOST_SHAPES = 8  # Each shape of item costs a compilation.
+_WAIT_SECONDS = 0.1  # The device waits this long for a slow loader to fill a window.
+_KNOWN_ITEMS = 32  # A stream is known by so many of its first items.
+_MOST_JUDGED = 32
 
-_Kind = list[tuple[tuple[int, ...], np.dtype]]
+
+def judged_count(steps: int) -> int:
+    """The number of items whose mean is the loss after so many steps."""
+    return min(max(steps // 10, 1), _MOST_JUDGED)
 
 
 class Feed:
-    """Use it in a `with` block. `window` serves the steps before step `end`.
-
-    A window also holds the item of step `end` where it can, so that a point is judged on an item it has not seen.
-    """
+    """The items near the step that was last asked for. Use it in a `with` block."""
 
     def __init__(self, loader: Loader, max_steps: int) -> None:
-        if loader.was_read and isinstance(loader.source, Iterator):
-            raise ValueError(
-                "args: this stream's iterator was read by an earlier call. Make it anew, or give gdjax.stream "
-                "something that can be read again, such as a list or a data loader."
-            )
-        loader.was_read = True
-        self._ready: queue.Queue[tuple[Window, int] | BaseException | None] = queue.Queue(1)
-        self._is_closed = self._has_ended = False
-        self._thread = threading.Thread(target=self._read, args=(loader, max_steps), name="gdjax-feed", daemon=True)
-        self.end = 0
+        self.loader, self.most_judged = loader, judged_count(max_steps)
+        self.first_digests: list[np.ndarray] = []
+        self.check: Callable[[list[Item]], None] = lambda _: None  # It may refuse items before they are used.
+        self._items: collections.deque[Item] = collections.deque()
+        self._read = 0  # The items that have been read, of which the last are still held.
+        self._step = 0
+        self._has_ended = self._is_closed = False
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        items = itertools.islice(loader.items(), max_steps + self.most_judged)
+        self._thread = threading.Thread(
+            target=self._fill, args=(items, _jax_settings()), name="gdjax-feed", daemon=True
+        )
 
     def __enter__(self) -> "Feed":
         self._thread.start()
-        try:
-            if not self.seek(0, lambda: False):
-                raise ValueError("args: the stream is empty. A generator that has been read once must be made anew.")
-        except BaseException:
-            self.__exit__()
-            raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._is_closed = True
-        with contextlib.suppress(queue.Empty):
-            self._ready.get_nowait()
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
         self._thread.join(2 * _WAIT_SECONDS)  # A loader that is blocked cannot be stopped.
 
-    def seek(self, step: int, gives_up: Callable[[], object]) -> bool:
-        """Move on to the window that serves `step`. Returns whether there is one, and raises the loader's errors."""
-        while step >= self.end and not self._has_ended and not gives_up():
-            try:
-                ready = self._ready.get(timeout=_WAIT_SECONDS)
-            except queue.Empty:
-                continue
-            self._has_ended = not isinstance(ready, tuple)
-            if isinstance(ready, BaseException):
-                raise ready
-            if ready is not None:
-                self.first: Window = self.first if self.end else ready[0]
-                if shapes(ready[0]) == shapes(self.first):
-                    self.usual: Window = ready[0]  # The latest window whose items are shaped like the first.
-                self.window, self.end = ready
-        return step < self.end
-
-    def _read(self, loader: Loader, max_steps: int) -> None:
-        block: _Block | None = None
-        ending: BaseException | None = None
-        kinds: list[_Kind] = []
-        try:
-            for step, item in enumerate(itertools.islice(filter(_has_rows, loader.source), max_steps + 1)):
-                treedef = block.treedef if block else jax.tree.structure(with_arrays("stream", item))
-                leaves = _arrays(item, treedef, step)
-                if (kind := [(leaf.shape, leaf.dtype) for leaf in leaves]) not in kinds:
-                    kinds.append(kind)
-                if len(kinds) > _MOST_SHAPES:
-                    raise ValueError(f"args: the stream has items of over {_MOST_SHAPES} shapes: pad them to a few.")
-                if block and block.kind == kind:
-                    block.append(leaves)
-                    if not (block.is_full or (time.monotonic() > block.deadline and self._ready.empty())):
-                        continue
-                if block:
-                    self._put((block.window(), step))
-                if self._is_closed:
-                    return
-                block = _Block(treedef, kind, step)
-                block.append(leaves)
-        except BaseException as error:
-            ending = error
-        if block:
-            self._put((block.window(), block.first + block.count))
-        self._put(ending)
-
-    def _put(self, ready: tuple[Window, int] | BaseException | None) -> None:
-        if not self._is_closed:
-            self._ready.put(ready)
-
-
-def shapes(window: Window) -> tuple[object, ...]:
-    return tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(window))
-
-
-class _Block:
-    """A window that is being filled. Items are copied into it, since a loader may reuse its buffers."""
-
-    def __init__(self, treedef: PyTreeDef, kind: _Kind, first: int) -> None:
-        self.treedef, self.kind, self.first, self.count = treedef, kind, first, 0
-        self.deadline = time.monotonic() + _WAIT_SECONDS
-        item_bytes = sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in kind)
-        self._capacity = min(max(_WINDOW_BYTES // max(item_bytes, 1), 2), _WINDOW_ITEMS)
-        self._columns = [np.zeros((self._capacity, *shape), dtype) for shape, dtype in kind]
-
     @property
-    def is_full(self) -> bool:
-        return self.count == self._capacity
+    def read(self) -> int:
+        return self._read
 
-    def append(self, leaves: list[np.ndarray]) -> None:
-        for column, leaf in zip(self._columns, leaves, strict=True):
-            column[self.count] = leaf
-        self.count += 1
+    def first_window(self, gives_up: Callable[[], object]) -> Window:
+        """A window of the first item alone, in the shape that items like it come in."""
+        if self.reach(0, gives_up):
+            (self.first,) = self._between(0, 1)
+            return Window.of(stacked([self.first], _capacity(self.first)), 0, 1)
+        if self._has_ended:
+            raise ValueError("args: the stream is empty. A generator that has been read once must be made anew.")
+        raise TimeoutError("args: the stream gave no item within time_limit.")
 
-    def window(self) -> Window:
-        steps = self.first, self.first, self.first + self.count - 1
-        return Window(self.treedef.unflatten(self._columns), *(as_leaf(np.int32(step)) for step in steps))
+    def reach(self, step: int, gives_up: Callable[[], object]) -> bool:
+        """Move on to the item of `step`. Returns whether there is one, and raises the loader's error in its place."""
+        self._move_to(step)
+        self._wait_for(step + 1, gives_up)
+        if step >= self._read and self._error is not None:
+            error, self._error = self._error, None
+            raise error
+        return step < self._read
+
+    def window(self, step: int, gives_up: Callable[[], object]) -> tuple[Window, int]:
+        """Items of one shape from `step` on, which has been reached, and the step at which they end.
+
+        The window also holds that step's item where it can, so that a rule judges a point on an item it has not seen.
+        """
+        (first,) = self._between(step, step + 1)
+        capacity, deadline = _capacity(first), time.monotonic() + _WAIT_SECONDS
+        self._wait_for(step + 2, gives_up)
+        self._wait_for(step + capacity, lambda: time.monotonic() > deadline)
+        at_hand = self._between(step, step + capacity)
+        items = list(itertools.takewhile(lambda item: kind_of(item) == kind_of(first), at_hand))
+        self.check(items)
+        is_last = len(items) < len(at_hand) or len(items) == 1
+        return Window.of(stacked(items, capacity), step, len(items)), step + len(items) - (not is_last)
+
+    def judged(self, step: int, gives_up: Callable[[], object]) -> dict[int, Item]:
+        """The items that judge runs which have come to `step`, by number: the next ones, or else the last ones."""
+        count, seen = judged_count(step), [-1]
+
+        def has_paused() -> bool:
+            seen.append(self._read)
+            return bool(gives_up()) and (self._read < step or seen[-1] == seen[-2])
+
+        self._move_to(step)
+        self._wait_for(step + count, has_paused)
+        with self._changed:
+            first = max(min(step, self._read - count), self._read - len(self._items))
+            return dict(enumerate(self._between(first, first + count), first))
+
+    def digests(self, first: int, end: int) -> np.ndarray:
+        return np.array([digest.digests(item) for item in self._between(first, end)])
+
+    def _between(self, first: int, end: int) -> list[Item]:
+        with self._changed:
+            dropped = self._read - len(self._items)
+            return list(itertools.islice(self._items, first - dropped, end - dropped))
+
+    def _move_to(self, step: int) -> None:
+        with self._changed:
+            self._step = max(step, self._step)
+            self._changed.notify_all()
+
+    def _wait_for(self, count: int, gives_up: Callable[[], object]) -> None:
+        def is_there() -> bool:
+            return self._read >= count or self._has_ended
+
+        with self._changed:
+            while not is_there() and not gives_up():
+                self._changed.wait_for(is_there, _WAIT_SECONDS)
+
+    def _fill(self, items: Iterator[Item], settings: list[contextlib.AbstractContextManager[object]]) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                for setting in settings:
+                    stack.enter_context(setting)
+                for item in items:
+                    if self._read < _KNOWN_ITEMS and self.loader.same_items:
+                        self.first_digests.append(digest.digests(item))
+                    if not self._hold(item):
+                        break
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._has_ended = True
+            self._changed.notify_all()
+
+    def _hold(self, item: Item) -> bool:
+        """Add an item, and wait until there is room for another. Returns whether one is still wanted."""
+        ahead = max(2 * _capacity(item), self.most_judged)
+        with self._changed:
+            self._items.append(item)
+            self._read += 1
+            # Used items stay for as long as they may turn out to be the last.
+            while len(self._items) > max(self._read - self._step, self.most_judged):
+                self._items.popleft()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._is_closed or self._read < self._step + ahead)
+            return not self._is_closed
 
 
-def _has_rows(item: object) -> bool:
-    """Slicing one past the end makes an empty batch, whose mean is NaN."""
-    return not (leaves := jax.tree.leaves(item)) or not all(0 in getattr(leaf, "shape", ()) for leaf in leaves)
+def _capacity(item: ArrayTree) -> int:
+    return min(max(_WINDOW_BYTES // max(byte_count(item), 1), 2), _WINDOW_ITEMS)
 
 
-def _arrays(item: object, treedef: PyTreeDef, step: int) -> list[np.ndarray]:
-    try:
-        leaves = [as_array("stream", leaf) for leaf in treedef.flatten_up_to(item)]
-    except ValueError as error:
-        raise ValueError(f"args: item {step} of the stream does not have the structure of the first.") from error
-    if not leaves or not all(is_array(leaf) and not is_key(leaf) for leaf in leaves):
-        raise TypeError(
-            f"args: item {step} of the stream must hold only numbers and arrays. "
-            "Leave out text such as file names, and use gdjax.keys for PRNG keys."
-        )
-    return list(map(np.asarray, leaves))
+def _jax_settings() -> list[contextlib.AbstractContextManager[object]]:
+    """Contexts that give another thread this one's settings, such as `enable_x64`, which are local to a thread."""
+    states = [value for value in vars(jax).values() if isinstance(value, type(jax.enable_x64))]
+    return [state(state.value) for state in states]

@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from typing import NamedTuple, TypeVar, cast
+from dataclasses import replace
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -14,11 +15,13 @@ from gdjax._descent.newton import MOST_DENSE
 from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
 from gdjax._descent.run import Run
-from gdjax._engine import feed
+from gdjax._descent.sample import Items, Sample
 from gdjax._engine.batch import Batch, regroup
 from gdjax._engine.job import Job
 from gdjax._engine.machine import Machine
+from gdjax._inputs.checks import as_leaf
 from gdjax._inputs.data import Window
+from gdjax._inputs.loaders import Kind, kind_of
 from gdjax._lowering import compiled, strategy
 from gdjax._lowering.compiled import Progress, Signature
 from gdjax._lowering.strategy import Strategy
@@ -33,22 +36,14 @@ _BYTE_SECONDS = 2e-9  # Moving a byte of state takes about this long, with the b
 _COMPILE_SECONDS = 3.0  # A narrower tile is compiled only once it would have saved this long.
 
 
-class _Binding(NamedTuple):
-    """A problem's programs, and the arrays that its lanes share on each device."""
-
-    programs: compiled.Programs
-    shared: dict[jax.Device, Leaves]
-    window_places: list[int]  # Where a stream's window is among those.
-
-
 class Group:
     """The stages may run in any thread, once `compile` has been called for them."""
 
     def __init__(self, job: Job, index: int, machine: Machine) -> None:
         self.job, self.index, self.machine, self.problem = job, index, machine, job.problems[index]
-        self.programs, self._shared, _ = binding = self._bind(self.problem)
-        self._per_lane, window = take_apart(self.problem)[1], self.problem.objective.window
-        self._bindings = {} if window is None else {feed.shapes(window): binding}
+        self._on_devices: dict[int, tuple[object, dict[jax.Device, jax.Array]]] = {}
+        self._by_kind = {} if (window := self.problem.objective.window) is None else {_kind(window): self.problem}
+        self.programs = self._first = self._bind(self.problem, None)
         self.lanes = machine.share(job.lanes(index))
         size, workers = max(len(self.lanes), 1), machine.workers
         free_bytes, epoch = machine.free_bytes(), self.problem.objective.epoch * self.problem.has_minibatches
@@ -64,21 +59,36 @@ class Group:
         self._forgone = 0.0
         self.pace = 0.0  # The seconds for one step of one tile in the last chunk, or 0 before the first.
 
-    def _bind(self, problem: Problem) -> _Binding:
-        definition, per_lane, leaves = take_apart(problem)
-        shared = {device: jax.device_put(leaves, device) for device in self.machine.devices}
-        signature = Signature.of(definition, per_lane, shared[self.machine.devices[0]], self.job.x0)
-        window = set(map(id, jax.tree.leaves(problem.objective.window)))
-        return _Binding(compiled.programs(signature), shared, [i for i, x in enumerate(leaves) if id(x) in window])
+    def show(self, problem: Problem) -> None:
+        """Hand the stages a variant of the problem: with other items of a stream, or another pass over the data."""
+        self.programs = self._bind(problem, self._first)
 
-    def show(self, window: Window) -> None:
-        """Hand the stages these items of the stream. Items of a new shape, as in a short batch, get new programs."""
-        if (shapes := feed.shapes(window)) not in self._bindings:
-            self._bindings[shapes] = self._bind(self.job.problems_for(window)[self.index])
-        self.programs, self._shared, places = self._bindings[shapes]
-        for device, shared in self._shared.items():
-            for place, leaf in zip(places, jax.device_put(jax.tree.leaves(window), device), strict=True):
-                shared[place] = leaf
+    def on_window(self, window: Window) -> Problem:
+        """Items of a new shape, as in a short batch, need the functions to be traced again."""
+        if (kind := _kind(window)) not in self._by_kind:
+            self._by_kind[kind] = self.job.problems_for(window)[self.index]
+        problem = self._by_kind[kind]
+        streams = [window if isinstance(stream, Window) else stream for stream in problem.objective.streams]
+        return replace(problem, objective=replace(problem.objective, streams=streams))
+
+    def on_sample(self, parts: list[tuple[Window, int]]) -> Problem:
+        """The problem whose loss is the mean over the first so many items of each window."""
+        items = [
+            Items(self.on_window(window).objective.loss.with_args([]), window.items, as_leaf(np.int32(count)))
+            for window, count in parts
+        ]
+        return replace(self.problem, objective=replace(self.problem.objective, whole_data=Sample(items)))
+
+    def _bind(self, problem: Problem, like: compiled.Programs | None) -> compiled.Programs:
+        """Arrays that are on the devices already stay there."""
+        definition, self._per_lane, leaves = take_apart(problem)
+        new = [leaf for leaf in leaves if id(leaf) not in self._on_devices]
+        placed = {device: jax.device_put(new, device) for device in self.machine.devices}
+        known = {id(x): (x, {device: placed[device][i] for device in placed}) for i, x in enumerate(new)}
+        self._on_devices = {id(leaf): known.get(id(leaf)) or self._on_devices[id(leaf)] for leaf in leaves}
+        self._shared = {device: [self._on_devices[id(leaf)][1][device] for leaf in leaves] for device in placed}
+        signature = Signature.of(definition, self._per_lane, self._shared[self.machine.devices[0]], self.job.x0)
+        return compiled.programs(signature) if like is None else like.variant(signature)
 
     @property
     def first_review(self) -> list[Stage]:
@@ -180,12 +190,12 @@ class Group:
     def review(self, stage: Stage, batch: Batch) -> None:
         self._update(stage, batch, batch.current, self._by_lane(self.job.x0, batch))
 
-    def score(self, batch: Batch) -> np.ndarray:
-        return batch.fetch(self._call("score", batch, batch.current)[0])
+    def score(self, batch: Batch, run: Run | None = None) -> np.ndarray:
+        return batch.fetch(self._call("score", batch, run or batch.current)[0])
 
-    def finish(self, batch: Batch) -> tuple[np.ndarray, Report]:
+    def finish(self, stage: Stage, batch: Batch) -> tuple[np.ndarray, Report]:
         x0 = self._by_lane(self.job.x0, batch)
-        return batch.lanes, batch.fetch(self._call("finish", batch, batch.current, x0)[0])
+        return batch.lanes, batch.fetch(self._call(stage, batch, batch.current, x0)[0])
 
     def _update(self, stage: Stage, batch: Batch, *inputs: object) -> tuple[History | None, float]:
         """Run a stage that changes the state. Returns its rows of history, and its seconds without any copying."""
@@ -208,6 +218,10 @@ class Group:
             output, _ = program(self._shared[batch.device], per_lane, *inputs)
         jax.block_until_ready(output[1] or output[0])
         return output
+
+
+def _kind(window: Window) -> Kind:
+    return tuple((shape[1:], dtype) for shape, dtype in kind_of(window.items))
 
 
 def _busiest(tiles: Sequence[float] | np.ndarray, workers: int) -> float:

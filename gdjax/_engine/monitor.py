@@ -38,7 +38,8 @@ class Monitor:
         self.listeners: list[Callable[[bool], object]] = []  # Each is told whether the chunk was the last.
         self.error: BaseException | None = None
         self._max_steps, started = max_steps, time.monotonic()
-        self._deadline = started + (math.inf if time_limit is None else float(time_limit))
+        self.time_limit = math.inf if time_limit is None else float(time_limit)
+        self._deadline = started + self.time_limit
         if progress is None:
             has_viewer = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
             self._bar_time = started + (_QUIET_SECONDS if has_viewer else math.inf)
@@ -79,11 +80,18 @@ class Monitor:
         """An error inside asks for an orderly stop. The first is kept, to be raised once the work is safe."""
         try:
             yield
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            if self.was_interrupted:  # A second one gives the work up.
+                raise
+            self._asked = Cause.INTERRUPT
+        except BaseException as error:
             if self.error is None:
                 self.error, self._asked = error, self._asked or Cause.ERROR
             else:
                 self.error.add_note(f"After it, gdjax also met {error!r}.")
+
+    def extend(self, seconds: float) -> None:
+        self._deadline += seconds
 
     def cause(self) -> Cause:
         """Why to stop now. With no reason it is `RUNNING`, which is false."""
@@ -93,12 +101,9 @@ class Monitor:
         if time.monotonic() >= self._bar_time:
             self._show(summary())
         for listener in self.listeners:
-            try:
-                with self.keeping_errors():
-                    if listener(is_last or bool(self.cause())):
-                        self._asked = self._asked or Cause.CALLBACK
-            except KeyboardInterrupt:
-                self._asked = Cause.INTERRUPT
+            with self.keeping_errors():
+                if listener(is_last or bool(self.cause())):
+                    self._asked = self._asked or Cause.CALLBACK
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGINT and self.was_interrupted:

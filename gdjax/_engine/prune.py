@@ -45,3 +45,7 @@ class Halving:
     def ends(self, medians: np.ndarray) -> np.ndarray:
         survivors = max(math.ceil(round(float(self.keep) * len(medians), 6)), 1)
         return np.argsort(np.argsort(medians, kind="stable")) >= survivors
+
+    def describe(self) -> str:
+        """What a saved run must have been pruned by, to be resumed under this."""
+        return f"first={self.first}, keep={float(self.keep):.6g}"

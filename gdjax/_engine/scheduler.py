@@ -1,16 +1,19 @@
 """The host's loop: advance all live lanes by a chunk of steps, close the gaps that ended lanes left, and sync."""
 
 import collections
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import TypeVar
 
 import jax
 import numpy as np
 
 from gdjax._descent.history import Log
+from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
 from gdjax._descent.status import HAS_FAILED, STATUS_OF, Cause, Status
 from gdjax._engine import limits
@@ -23,8 +26,10 @@ from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor, Summary
 from gdjax._engine.prune import Halving
 from gdjax._engine.rows import RowBuffer
-from gdjax._inputs import checks
+from gdjax._inputs import digest
+from gdjax._inputs.checks import as_leaf
 from gdjax._inputs.data import Window
+from gdjax._inputs.loaders import Item, kind_of, stacked
 from gdjax._lowering.tiling import Stage
 
 T = TypeVar("T")
@@ -37,7 +42,7 @@ class Scheduler:
 
     def __init__(self, job: Job, machine: Machine, monitor: Monitor, feed: Feed | None) -> None:
         self.job, self.machine, self.monitor, self.feed = job, machine, monitor, feed
-        self._window = feed and feed.window
+        self._window_end = 0  # The step at which the items end that the groups have been shown.
         self.groups = [Group(job, index, machine) for index in range(len(job.problems))]
         self.peers, self.is_own = machine.peers, np.zeros(job.grid.size, bool)
         limits.check_grid(job.grid.shape, max(group.run_bytes for group in self.groups))
@@ -66,8 +71,8 @@ class Scheduler:
     def begin(self) -> None:
         for group in self.groups:
             group.deal()
-            expected = [] if group.problem.has_minibatches else group.first_review
-            group.compile("begin", group.batches, self._compilers, later=[*expected, "advance", "finish"])
+            later: list[Stage] = [*([] if group.problem.has_minibatches else group.first_review), "advance"]
+            group.compile("begin", group.batches, self._compilers, later if self.feed else [*later, "finish"])
             for rows in filter(None, self.run(group, "begin", group.begin)):
                 self.rows.append(*rows)
 
@@ -86,10 +91,31 @@ class Scheduler:
             if cause := Cause(max(self.peers.numbers("cause", cause))):
                 return cause
             has_advanced = not (prune and prune.next_cut(now - 1) == now and self._cut(prune, now))
-            if has_advanced:
+            if has_advanced := has_advanced and not self._fetch(now):
                 until = min(prune.next_cut(now), max_steps) if prune else max_steps
-                until = min(until, *self.peers.numbers("window", self.feed.end)) if self.feed else until
-                self.advance(now, until)
+                self.advance(now, self._within_window(self.feed, now, until) if self.feed else until)
+
+    def take_first_step(self) -> None:
+        if not self._fetch(0):
+            self.advance(0, 1)
+
+    def skip_used_items(self) -> None:
+        """That does not count towards the time limit, or a job might never get further. A loader that blocks does."""
+        assert self.feed is not None
+        feed, monitor = self.feed, self.monitor
+        started = last_time = time.monotonic()
+        last_read = feed.read
+
+        def gives_up() -> bool:
+            nonlocal last_time, last_read
+            if feed.read > last_read:
+                last_time, last_read = time.monotonic(), feed.read
+            return monitor.was_interrupted or time.monotonic() > last_time + max(monitor.time_limit, 1)
+
+        with monitor.keeping_errors():
+            feed.reach(max(self._judged_step() - 1, 0), gives_up)
+        monitor.extend((last_time if gives_up() else time.monotonic()) - started)
+        self._window_end = 0
 
     def advance(self, now: int, until: int) -> None:
         """One chunk for all live lanes. `now` is the step of the last of them, and none passes step `until`."""
@@ -112,7 +138,25 @@ class Scheduler:
 
     def report(self) -> tuple[Report, Log | None]:
         """The report on all lanes, in the grid's order, and their history."""
-        report = self._judge_on_one_item(self.feed) if self.feed else self._finish()
+        return self._with_history(self._judge_on_items(self.feed) if self.feed else self._finish())
+
+    def recheck(self, pass_length: int | None) -> Report:
+        """The report with no loss taken from the states. `pass_length` replaces the call's own."""
+        if self.feed:
+            return self._judge_on_items(self.feed)
+
+        def shortened(group: Group) -> Problem:
+            objective = group.problem.objective
+            return replace(group.problem, objective=objective.within(pass_length or objective.pass_length))
+
+        with self._showing(shortened):
+            return self._finish("recheck")
+
+    def salvage(self) -> tuple[Report, Log | None]:
+        """The same without calling the user's functions."""
+        return self._with_history(self._finish("salvage"))
+
+    def _with_history(self, report: Report) -> tuple[Report, Log | None]:
         if report.end is None:
             return report, None
         return report, Log(*concatenate(self.gather("rows", list(filter(None, [self.rows.contents()])))), report.end)
@@ -152,25 +196,52 @@ class Scheduler:
             wait(helpers)
         return results + [result for helper in helpers for result in helper.result()]
 
-    def _finish(self) -> Report:
-        mine = [part for group in self.groups for part in self.run(group, "finish", group.finish)]
+    def _finish(self, stage: Stage = "finish") -> Report:
+        mine = [
+            part for group in self.groups for part in self.run(group, stage, functools.partial(group.finish, stage))
+        ]
         return in_lane_order(self.gather("report", mine))[1]
 
-    def _judge_on_one_item(self, feed: Feed) -> Report:
-        """That is the next that any run would have used. If it has no finite loss at any point, an earlier one."""
-        last = max(self.peers.numbers("last", max(int(batch.step.max()) for batch in self.batches)))
-        step, tried = min(self._now(), last), []
-        self._fetch(step - 1)
-        for window in (feed.usual.only(step), feed.usual.only(step - 1), feed.first.only(0)):
-            self._show(window)
-            report = self._finish()
-            lost = np.sum((STATUS_OF[report.cause] == Status.INVALID_START) | ~np.isfinite(report.loss))
-            tried.append((lost, report))
-            if not lost:
-                break
-        lost, report = min(tried, key=lambda attempt: attempt[0])
-        met_it = (lost < tried[0][0]) & (report.steps + 1 >= step)
-        return report._replace(evidence=report.evidence | {"bad_item": checks.as_leaf(np.where(met_it, step, 0))})
+    def _judge_on_items(self, feed: Feed) -> Report:
+        """An item is left out if a run has no finite loss on it at any point, not even at its start."""
+
+        def on(items: list[Item]) -> tuple[Report, int]:
+            with self._judging(feed, items):
+                report = self._finish()
+            return report, np.sum((STATUS_OF[report.cause] == Status.INVALID_START) | ~np.isfinite(report.loss))
+
+        step = self._judged_step()
+        items, bad_item = feed.judged(step, self.monitor.cause), np.array(0)
+        report, lost = on(list(items.values()))
+        if lost:
+            fewest, counts = on([feed.first])[1], {number: on([item])[1] for number, item in items.items()}
+            good = [item for number, item in items.items() if counts[number] <= fewest]
+            report = on(good or [feed.first])[0]
+            bad_item = np.where((counts.get(step, 0) > fewest) & (report.steps + 1 >= step), step, 0)
+        evidence = {"bad_item": bad_item, "first_item": min(items), "batches": len(items)}
+        by_lane = {key: as_leaf(np.full(len(report.steps), value, np.int32)) for key, value in evidence.items()}
+        return report._replace(evidence=report.evidence | by_lane)
+
+    def _judging(self, feed: Feed, items: list[Item]) -> contextlib.AbstractContextManager[None]:
+        kinds = dict.fromkeys(map(kind_of, items))
+        parts = [[item for item in items if kind_of(item) == kind] for kind in kinds]
+        windows = [(Window.of(stacked(part, feed.most_judged), 0, len(part)), len(part)) for part in parts]
+        return self._showing(lambda group: group.on_sample(windows))
+
+    @contextlib.contextmanager
+    def _showing(self, variant: Callable[[Group], Problem]) -> Iterator[None]:
+        for group in self.groups:
+            group.show(variant(group))
+        try:
+            yield
+        finally:
+            self._window_end = 0
+            for group in self.groups:
+                group.show(group.problem)
+
+    def _judged_step(self) -> int:
+        """The step that the runs have come to: that of the live lanes, or if there are none, the last one taken."""
+        return min(self._now(), max(self.peers.numbers("last", max(int(batch.step.max()) for batch in self.batches))))
 
     def _now(self) -> int:
         """The step of the live lane that is furthest behind, or `max_steps` if there is none."""
@@ -178,19 +249,25 @@ class Scheduler:
 
     def _fetch(self, step: int) -> Cause:
         """Put the stream's item for `step` on the devices, or say why that cannot be done."""
-        if self.feed is None:
+        if self.feed is None or step < self._window_end:
             return Cause.RUNNING
         with self.monitor.keeping_errors():
-            if self.feed.seek(step, self.monitor.cause):
-                self._show(self.feed.window)
-                return Cause.RUNNING
+            if self.feed.reach(step, self.monitor.cause):
+                window, self._window_end = self.feed.window(step, self.monitor.cause)
+                for group in self.groups:
+                    group.show(group.on_window(window))
+                return self.monitor.cause()
         return self.monitor.cause() or Cause.END_OF_STREAM
 
-    def _show(self, window: Window) -> None:
-        if window is not self._window:
-            for group in self.groups:
-                group.show(window)
-            self._window = window
+    def _within_window(self, feed: Feed, now: int, until: int) -> int:
+        """The step up to which all processes have items, which must be the same ones."""
+        until = min(until, *self.peers.numbers("window", self._window_end))
+        if self.peers.count > 1 and feed.loader.same_items:
+            first, *others = self.peers.trees("items", feed.digests(now, until))
+            for rank, other in enumerate(others, 1):
+                if first.shape != other.shape or not digest.agree(first, other):
+                    raise ValueError(f"args differs between processes 0 and {rank}: stream the same items in all.")
+        return until
 
     def _review(self, is_urgent: bool) -> None:
         """Check the lanes that are pending. They wait a little for each other, since a review takes whole tiles."""
@@ -221,9 +298,13 @@ class Scheduler:
         # A run that failed counts against its setting, and one that converged earlier has no score at this step.
         failed = np.concatenate([batch.lanes[HAS_FAILED[batch.cause]] for batch in self.batches])
         mine = [(failed, np.full(len(failed), np.inf))]
-        for group in self.groups:
-            stage: Stage = "advance" if is_known else "score"
-            mine += self.run(group, stage, functools.partial(live_scores, group), lambda batch: batch.busy_tiles > 0)
+        with contextlib.ExitStack() as stack:
+            if self.feed:
+                items = self.feed.judged(now, self.monitor.cause).values()
+                stack.enter_context(self._judging(self.feed, list(filter(_is_finite, items)) or [self.feed.first]))
+            for group in self.groups:
+                stage: Stage = "advance" if is_known else "score"
+                mine += self.run(group, stage, functools.partial(live_scores, group), lambda b: b.busy_tiles > 0)
         lanes, scores = in_lane_order(self.gather("scores", mine))
         is_loser = np.zeros(grid.size, bool)
         is_loser[lanes] = prune.losers(scores, grid.without_seeds(lanes))
@@ -240,3 +321,7 @@ class Scheduler:
 
     def _history_is_full(self) -> Cause:
         return Cause.MEMORY if self.rows.bytes and self.rows.bytes > limits.history_bytes() else Cause.RUNNING
+
+
+def _is_finite(item: Item) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(item))

@@ -1,5 +1,6 @@
 """Lists of numbers, and the arrays of other libraries, as arrays."""
 
+from collections.abc import Mapping
 from typing import cast
 
 import jax
@@ -47,3 +48,8 @@ def with_arrays(name: str, tree: object) -> ArrayTree:
         return as_array(name, leaf) if is_numbers(leaf) or hasattr(leaf, "__array__") else leaf
 
     return jax.tree.map(convert, tree, is_leaf=is_numbers)
+
+
+def with_dicts(tree: object) -> object:
+    """`tree` with a dict for each mapping that JAX would take for one leaf, such as a tokenizer's output."""
+    return jax.tree.map(lambda leaf: with_dicts(dict(leaf)) if isinstance(leaf, Mapping) else leaf, tree)

@@ -1,8 +1,10 @@
 """`over` marks an axis; a `Grid` collects the axes of one call."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import TypeGuard, TypeVar, cast
 
 import jax
@@ -18,6 +20,7 @@ T = TypeVar("T")
 Settings = dict[str, dict[str, np.ndarray]]  # For each axis, all values along it by name: arrays, labels or pytrees.
 
 DATA_ROLES = ("start", "state", "args", "record")  # The arguments whose axes hold data, and not a choice of method.
+_REPEAT_WORDS = {"seed", "seeds", "fold", "repeat"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ def over(values: object, name: str | None = None) -> Over:
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"over takes all its values first, then a name: write over([{values!r}, {name!r}]).")
-    return Over(list(values) if isinstance(values, range) else values, name)
+    return Over(list(values) if isinstance(values, range) else values, name and as_label(name))
 
 
 class Grid:
@@ -83,8 +86,8 @@ class Grid:
         return lanes // stride - lanes // (stride * self.sizes[axis]) * self.sizes[axis]  # NumPy's % is far slower.
 
     def without_seeds(self, lanes: np.ndarray) -> np.ndarray:
-        """A number for each lane, which the seeds of one setting share. Seeds that are all there is are rivals."""
-        seeds = seed_axes(*self.settings())
+        """A number for each lane, which the seeds of one setting share. With no other axis, each seed has its own."""
+        seeds = seed_axes(self.settings()[0])
         return lanes - sum(self.position(a, lanes) * self.stride(a) for a in seeds if len(seeds) < len(self.sizes))
 
     def by_lane(self, leaves: Leaves, lanes: np.ndarray) -> Leaves:
@@ -123,9 +126,10 @@ class Grid:
         """The functions or objects that an argument offers, and their axis if it is an `over` of them by label."""
         if not isinstance(value, Over):
             return [value], None
-        if not isinstance(value.values, dict) or not all(isinstance(label, str) for label in value.values):
+        if not isinstance(value.values, dict) or not all(isinstance(label, str | Enum) for label in value.values):
             raise TypeError(f"{default}: `over` takes a dict of labels, such as {sample}.")
-        return list(value.values.values()), self.add(value.name, default, list(value.values), len(value.values))
+        labels = list(map(as_label, value.values))
+        return list(value.values.values()), self.add(value.name, default, labels, len(labels))
 
     def add(self, name: str | None, default: str, values: object, size: int) -> str:
         if not self.is_sweep:
@@ -160,15 +164,25 @@ def is_plain(values: object) -> bool:
     return is_labels(values) or is_scalars(values)
 
 
-def seed_axes(settings: Settings, roles: Mapping[str, str]) -> list[str]:
-    """The axes that have "seed" in their name and vary only data, or that hold PRNG keys and no setting."""
+def seed_axes(settings: Settings) -> list[str]:
+    """The axes whose runs repeat one setting: those with a word for that in their name, or with only PRNG keys."""
 
     def is_seeds(axis: str, members: dict[str, np.ndarray]) -> bool:
-        if "seed" in axis.lower():
-            return all(roles.get(name, "concat") in (*DATA_ROLES, "concat") for name in members)
-        return any(map(is_key, jax.tree.leaves(members))) and not any(map(is_plain, members.values()))
+        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", axis)}
+        has_keys = any(is_key(leaf) or _is_raw_keys(leaf) for leaf in jax.tree.leaves(members))
+        return bool(words & _REPEAT_WORDS) or (has_keys and not any(map(is_plain, members.values())))
 
     return [axis for axis, members in settings.items() if is_seeds(axis, members)]
+
+
+def as_label(value: object) -> str:
+    """A label as plain text, which a file can hold. NumPy's strings and string enums are their characters."""
+    return "".join(value) if isinstance(value, str) else str(value)
+
+
+def _is_raw_keys(leaf: object) -> bool:
+    """Whether the leaf is a column of keys as `jax.random.PRNGKey` makes them."""
+    return is_array(leaf) and leaf.dtype == np.uint32 and leaf.shape[1:] == (2,)
 
 
 def _columns(name: str, values: object) -> ArrayTree:

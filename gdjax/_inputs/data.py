@@ -1,8 +1,5 @@
 """Arguments that change at every step. Each is a pure function of the step number, so a resumed run needs no state."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +7,7 @@ from chex import ArrayTree, PRNGKey
 from jax import Array, lax
 
 from gdjax._inputs import checks
-from gdjax._inputs.arrays import with_arrays
+from gdjax._inputs.arrays import with_arrays, with_dicts
 from gdjax._inputs.axes import Over
 from gdjax._tracing.trees import example, is_array, is_key, node, static
 
@@ -41,40 +38,34 @@ class Minibatches:
         return -(-self.rows // self.size)
 
     def at(self, step: Array) -> ArrayTree:
-        rows = self.rows_at(step)
+        return self.take(self.rows_at(step))
+
+    def take(self, rows: Array) -> ArrayTree:
         return jax.tree.map(lambda leaf: leaf[rows], self.data)
 
     def rows_at(self, step: Array, unrolls: bool = False) -> Array:
-        epoch, batch = jnp.divmod(step, self.epoch)
-        # The last batch fills up from the front of the epoch's order.
-        places = (batch * self.size + jnp.arange(self.size, dtype=batch.dtype)) % self.rows
+        return self.rows_of(*jnp.divmod(step, self.epoch), self.size, unrolls)
+
+    def rows_of(self, epoch: Array, batch: Array, count: int, unrolls: bool = False) -> Array:
+        """The first `count` rows of a batch. An epoch's last batch fills up from the front of that epoch's order."""
+        places = (batch * self.size + jnp.arange(count, dtype=batch.dtype)) % self.rows
         return _shuffle(places, self.rows, jax.random.fold_in(self.key, epoch), unrolls)
 
 
 @node
 class Window:
-    """The items of a loader that are at hand. Any step outside `low` to `high` gets the nearest of those."""
+    """The items of a loader that are at hand. Any step outside `first` to `last` gets the nearest of those."""
 
     items: ArrayTree  # Each leaf has a row for each step, from step `first` on.
     first: Array
-    low: Array
-    high: Array
+    last: Array
 
     def at(self, step: Array) -> ArrayTree:
-        return jax.tree.map(lambda leaf: leaf[jnp.clip(step, self.low, self.high) - self.first], self.items)
+        return jax.tree.map(lambda leaf: leaf[jnp.clip(step, self.first, self.last) - self.first], self.items)
 
-    def only(self, step: int) -> "Window":
-        """The window that gives the item of `step` at every step."""
-        nearest = checks.as_leaf(np.int32(np.clip(step, self.low, self.high)))
-        return replace(self, low=nearest, high=nearest)
-
-
-@dataclass(eq=False)
-class Loader:
-    """What `stream` returns. A call puts a `Window` in its place."""
-
-    source: Iterable[object]
-    was_read: bool = False
+    @classmethod
+    def of(cls, items: ArrayTree, first: int, count: int) -> "Window":
+        return cls(items, checks.as_leaf(np.int32(first)), checks.as_leaf(np.int32(first + count - 1)))
 
 
 Stream = Keys | Minibatches | Window
@@ -83,14 +74,14 @@ Stream = Keys | Minibatches | Window
 def minibatches(data: object, size: int, key: PRNGKey | Over) -> Minibatches:
     """Inside `args`: hand `fun` a batch of `data` at each step, reshuffled each epoch.
 
-    The reported loss is then that of the whole data, and rules are judged once an epoch.
+    The reported loss is the mean of `fun` over one epoch's batches, and rules are judged once an epoch.
 
     Args:
         data: An array, or a pytree of arrays, with the rows on the first axis.
         size: The rows in a batch.
         key: The PRNG key of the shuffle, or an `over` of keys.
     """
-    arrays, size = with_arrays("data", data), checks.count("size", size, minimum=1)
+    arrays, size = with_arrays("data", with_dicts(data)), checks.count("size", size, minimum=1)
     leaves = jax.tree.leaves(arrays)
     if not leaves or not all(is_array(leaf) and leaf.ndim and len(leaf) for leaf in leaves):
         raise TypeError("data must be an array, or a pytree of arrays, with at least one row.")
@@ -106,26 +97,6 @@ def keys(key: PRNGKey | Over) -> Keys:
         key: The PRNG key that they are derived from, or an `over` of keys.
     """
     return Keys(_checked_key(key))
-
-
-def stream(iterable: Iterable[object]) -> Loader:
-    """Inside `args`: hand `fun` the next item of a generator or a data loader at each step.
-
-    Items are fetched ahead, and each is read once for all runs. The end of the items stops the runs, and the
-    reported loss is that of one item. A resumed call starts the iterable anew, and skips the items that were used.
-
-    Args:
-        iterable: Any iterable of batches. A batch is an array, or a pytree of arrays.
-    """
-    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-        mend = ": call it" if callable(iterable) else ""
-        raise TypeError(f"stream takes an iterable of batches, not a {type(iterable).__name__}{mend}.")
-    return Loader(iterable)
-
-
-def refuse_iterators(args: object) -> None:
-    if any(isinstance(arg, Iterator) for arg in jax.tree.leaves(args, is_leaf=lambda arg: isinstance(arg, Iterator))):
-        raise TypeError("args holds an iterator, of which fun would see one item only: wrap it in gdjax.stream.")
 
 
 def is_stream(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Compiled stages, and the bounded cache that holds them. It holds programs and shapes, never arrays."""
 
+import copy
 import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -19,6 +20,7 @@ from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import ProblemDef
 from gdjax._lowering.tiling import CHANGES_STATE, Stage, over_tiles
 from gdjax._tracing.precision import precision
+from gdjax._tracing.program import programs_in
 from gdjax._tracing.trees import Leaves, byte_count, example
 
 CACHED_PROBLEMS = 32
@@ -59,6 +61,7 @@ class Programs:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self._compiled: dict[tuple[Stage, Strategy, jax.Device], Future[jax.stages.Compiled]] = {}
+        self._variants: dict[Signature, Programs] = {}
         # Only leaves go in as arguments, since JAX's own caches would keep the problem's programs alive.
         fill, leaves = signature.definition.fill, (list(signature.per_lane), list(signature.shared))
         self.run, self._row = jax.eval_shape(
@@ -70,10 +73,18 @@ class Programs:
         differs += [leaf is not self.run.step for leaf in jax.tree.leaves(self.run)]
         self.profile = replace(
             Profile.of(step, differs),
+            calls_host=any(program.calls_host for program in programs_in(fill(*leaves))),
             row_bytes=byte_count(self._row),
             sync_period=guarded.sync_period(fill(*leaves)),
             in_window=functools.cache(lambda: window.size(fill, self.run, *cast(tuple[Leaves, Leaves], leaves))),
         )
+
+    def variant(self, signature: Signature) -> "Programs":
+        """The stages of the same runs on other items of a stream, or with another pass over the data."""
+        if signature != self.signature and signature not in self._variants:
+            self._variants[signature] = variant = copy.copy(self)
+            variant.signature, variant._compiled, variant._variants = signature, {}, {}
+        return self._variants.get(signature, self)
 
     def get(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Compiled:
         return self._compiled[stage, plan, device].result()
@@ -120,7 +131,8 @@ class Programs:
             return output, _progress(jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, Run))[0])
 
         fun = as_one_kernel(run_stage) if plan.one_kernel else lambda *inputs: (run_stage(*inputs), None)
-        donated = (2,) if stage in CHANGES_STATE else ()
+        # A callback may raise, and the state must outlive that.
+        donated = (2,) if stage in CHANGES_STATE and not self.profile.calls_host else ()
         program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)
         return program.trace(list(signature.shared), per_lane, *inputs)
 

@@ -28,6 +28,7 @@ class Profile:
     largest_draw: int = 0  # The most random numbers that it draws at once.
     has_convolution: bool = False
     has_loop: bool = False  # Whether it holds a loop of unknown length, so that `work` is only a floor.
+    calls_host: bool = False  # Whether any of the user's functions has a callback.
     sync_period: int | None = None  # As `guarded.sync_period`.
     in_window: Callable[[], tuple[int, int] | None] = field(default=lambda: None, compare=False)  # As `window.size`.
 

@@ -81,6 +81,12 @@ class Tile:
     def finish(self, run: Run, x0: Leaves) -> Report:
         return self._outward(self._each(report.report, *self._inward((run, x0))))
 
+    def recheck(self, run: Run, x0: Leaves) -> Report:
+        return self._outward(self._each(report.recheck, *self._inward((run, x0))))
+
+    def salvage(self, run: Run, _: Leaves) -> Report:
+        return self._outward(self._each(report.salvage, self._inward(run)))
+
     def advance(self, run: Run, until: Array, length: Array) -> tuple[Run, History | None]:
         """Take up to `length` steps, but none beyond step `until`.
 

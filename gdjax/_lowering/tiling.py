@@ -13,7 +13,8 @@ from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import ProblemDef, Tile
 from gdjax._tracing.trees import Leaves
 
-Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish"]  # The methods of `Tile`.
+# The methods of `Tile`.
+Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish", "recheck", "salvage"]
 _Output = tuple[Run, History | None]
 
 CHANGES_STATE = "advance", "quick_review", "review"

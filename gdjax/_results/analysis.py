@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from gdjax._descent.history import find_metric
+from gdjax._descent.status import Cause
 from gdjax._inputs import checks
 from gdjax._results import settings
 from gdjax._results.ragged import Ragged
@@ -43,6 +44,12 @@ def scores(runs: Outcome, by: str | None = None) -> np.ndarray:
     """The values of `measure`, signed so that lower is better, and infinite for the runs that failed."""
     _, values, sign = measure(runs, by)
     return np.where(runs.failed | np.isnan(values), np.inf, sign * values)
+
+
+def without_pruned(runs: "Sweep", scores: np.ndarray) -> np.ndarray:
+    """`scores`, but infinite for the runs that lost a cut which another run outlasted. Only the rest may win."""
+    reach = np.where(runs.cause == Cause.PRUNED, runs.steps, np.inf).reshape(scores.shape)
+    return np.where(reach < reach.max(where=scores < np.inf, initial=0), np.inf, scores)
 
 
 def far_worse(runs: "Sweep") -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from gdjax._descent.history import History, Log
-from gdjax._results import format_1, storage
+from gdjax._results import format_1, format_2, pieces, storage
 from gdjax._results.ragged import Ragged
 
 # The file's key for each field of a result.
@@ -44,6 +44,7 @@ def save(path: str | os.PathLike[str], fields: dict[str, object]) -> None:
         content["history"] = {"logs": logs}
     elif isinstance(curves, History):
         content["history"] = {"rows": _table(curves)}
+    content["checkpoint"] = content["checkpoint"] and pieces.computed(cast(pieces.Checkpoint, content["checkpoint"]))
     uneven = {key: vars(value) for key, value in content.items() if isinstance(value, Ragged)}
     storage.write(path, content | uneven | {"ragged": list(uneven)})
 
@@ -53,6 +54,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, object]:
     version, content = storage.read(path)
     if version == 1:
         content = format_1.migrate(content)
+    if version <= 2:
+        content = format_2.migrate(content)
     if isinstance(history := content["history"], dict):
         logs = [
             Log(log["run_numbers"], _history(log["rows"]), _history(log["ends"])) for log in history.get("logs", [])

@@ -37,7 +37,7 @@ def migrate(fields: dict[str, object]) -> dict[str, object]:
             state, call = _state(old, change_rules), _call(settings)
             if _is_self_tuning(state["optimizer"]):
                 call.pop("optimizer constants", None)  # They were that rule's own, and some are gone.
-            pieces.append(Piece(call=call, runs=runs, values={}, state=state))
+            pieces.append(Piece(call=call, runs=runs, values={}, state=state, responses=None))
         content["checkpoint"] = Checkpoint(pieces=pieces, is_part=False)
     return content
 

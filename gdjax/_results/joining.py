@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import jax
 import numpy as np
 
-from gdjax._inputs.axes import Settings, is_labels, is_plain, is_scalars
+from gdjax._inputs.axes import Settings, as_label, is_labels, is_plain, is_scalars
 from gdjax._results import curves, pieces, ragged, settings
 from gdjax._results.result import PER_RUN, SHARED, Outcome
 from gdjax._tracing.trees import is_array, is_key
 
 if TYPE_CHECKING:
     from gdjax._results.runs import Sweep
+
+_PRINTED = 6e-6  # Results print six digits, which are this near to the number.
 
 
 class Table(NamedTuple):
@@ -68,25 +70,31 @@ def arrange(table: Table, chosen: np.ndarray, pinned: Sequence[str] = ()) -> dic
 def select(runs: "Sweep", wanted: Mapping[str, object]) -> dict[str, object]:
     table, is_chosen, pinned = Table.of(runs), np.ones(runs.cause.size, bool), settings.pinned(runs)
     for name, given in wanted.items():
-        axis, values, is_wanted = settings.axis_of(runs, name), settings.values_of(runs, name), np.array(False)
+        axis, values = settings.axis_of(runs, name), settings.values_of(runs, name)
         if is_labels(values):  # `concat` keeps keys such as True or (8, 2) as text.
             is_several = isinstance(given, list | tuple | np.ndarray) and str(given) not in values
-            given = list(map(str, cast(list[object], given))) if is_several else str(given)
-        at = table.places[axis]
+            given = list(map(as_label, cast(list[object], given))) if is_several else as_label(given)
+        at, asked = table.places[axis], np.asarray(given)
         choices = np.asarray(values) if is_plain(values) else np.arange(at.max() + 1)
-        for value in np.ravel(np.array(given, object)):
-            is_close = choices.dtype.kind == "f" and not isinstance(value, str)
-            is_match = np.isclose(choices, float(value), rtol=1e-6, atol=0) if is_close else choices == value
-            if not is_match.any():
-                raise ValueError(
-                    f"No run has {name}={value!r}. The values are {np.array2string(choices, threshold=20)}."
-                )
-            is_wanted = is_wanted | is_match
-        is_chosen &= (at >= 0) & is_wanted[at]
-        pinned += [axis] * (np.array(given, object).ndim == 0)
+        is_chosen &= (at >= 0) & _is_among(name, choices, asked.ravel())[at]
+        pinned += [axis] * (asked.ndim == 0)
     if not is_chosen.any():
         raise ValueError(f"No run has all of the settings {dict(wanted)}.")
     return arrange(table, np.flatnonzero(is_chosen), pinned)
+
+
+def _is_among(name: str, choices: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """Which of an axis's values were asked for. A float stands for the nearest, if the two print alike."""
+    if choices.dtype.kind == "f" and asked.dtype.kind in "fiu":
+        ordered = np.unique(choices).astype(float)
+        nearest = ordered[np.searchsorted(ordered[:-1] / 2 + ordered[1:] / 2, asked)]
+        asked = np.where(np.isclose(asked, nearest, rtol=_PRINTED, atol=0), nearest, asked)
+    is_comparable = (choices.dtype.kind == "U") == (asked.dtype.kind == "U")
+    for value in asked[~np.isin(asked, choices)] if is_comparable else asked:
+        raise ValueError(
+            f"No run has {name}={np.asarray(value).item()!r}. The values are {np.array2string(choices, threshold=20)}."
+        )
+    return np.isin(choices, asked)
 
 
 def join(tables: list[Table], by_position: bool) -> Table:

@@ -47,6 +47,10 @@ _FIXED = {
     Cause.TERMINATED: f"SIGTERM ended the run. {_RESUME}",
     Cause.ERROR: f"An exception ended the run. {_RESUME}",
     Cause.END_OF_STREAM: "The stream has no more items. For more epochs, give it a generator that repeats the data.",
+    Cause.NARROWED: (
+        "The run converged, but on data that rounding to 32 bits has changed. Shift and scale the data, or set "
+        "jax_enable_x64."
+    ),
     Cause.PRUNED: "Pruned: other runs were doing better at this step.",
     Cause.MEMORY: "The history filled the memory. Record less often with gdjax.Record(every=...).",
 }

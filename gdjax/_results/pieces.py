@@ -5,12 +5,18 @@ from typing import TypedDict
 import jax
 import numpy as np
 
+from gdjax._descent.response import Responses
+
+CallRecord = dict[str, str | np.ndarray]
+Values = dict[str, list[np.ndarray]]  # For each argument, a digest of each leaf; of a swept one, a row for each run.
+
 
 class Piece(TypedDict):
-    call: dict[str, str | np.ndarray]  # The record of the call.
+    call: CallRecord
     runs: np.ndarray  # The flat index of the run in each row.
-    values: dict[str, list[np.ndarray]]  # For each argument, a digest of each leaf; of a swept one, a row for each run.
+    values: Values
     state: dict[str, list[np.ndarray]]
+    responses: Responses | np.ndarray | None  # Formats 1 and 2 have none.
 
 
 class Checkpoint(TypedDict):
@@ -27,12 +33,21 @@ def take(checkpoint: Checkpoint | None, chosen: np.ndarray, count: int) -> Check
         order = np.searchsorted(piece["runs"], chosen).clip(max=len(piece["runs"]) - 1)
         runs = np.flatnonzero(piece["runs"][order] == chosen)
         values = jax.tree.map(lambda leaf: leaf[order[runs]] if leaf.ndim > 1 else leaf, piece["values"])
-        return Piece(
-            call=piece["call"], runs=runs, values=values, state=jax.tree.map(lambda x: x[order[runs]], piece["state"])
-        )
+        state, responses = jax.tree.map(lambda x: x[order[runs]], piece["state"]), piece["responses"]
+        responses = None if responses is None else responses[order[runs]]
+        return Piece(call=piece["call"], runs=runs, values=values, state=state, responses=responses)
 
     pieces = [found for found in map(part, checkpoint["pieces"]) if len(found["runs"])]
     return Checkpoint(pieces=pieces, is_part=checkpoint["is_part"] or len(chosen) < count)
+
+
+def computed(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with nothing but plain data."""
+    pieces = [
+        piece if piece["responses"] is None else piece | {"responses": np.asarray(piece["responses"])}
+        for piece in checkpoint["pieces"]
+    ]
+    return Checkpoint(pieces=pieces, is_part=checkpoint["is_part"])
 
 
 def join(checkpoints: list[Checkpoint | None], sizes: list[int]) -> Checkpoint | None:

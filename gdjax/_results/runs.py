@@ -5,13 +5,14 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING, SupportsFloat, cast, overload
 
 import numpy as np
 from chex import ArrayTree
 
 from gdjax._descent.history import History
-from gdjax._inputs.axes import Settings, is_labels
+from gdjax._inputs.axes import Settings, as_label, is_labels
 from gdjax._results import analysis, curves, joining, pieces, ragged, settings, summary, tables
 from gdjax._results.pieces import Checkpoint
 from gdjax._results.result import PER_RUN, SHARED, Outcome, Result, on_device
@@ -137,6 +138,8 @@ class Sweep(Outcome):
     def best(self, by: Criterion = None, across: str | Sequence[str] | None = None) -> "Result | Sweep":
         """The best of the runs that did not fail; or with `across`, all runs of the setting with the best median.
 
+        A run that was pruned never wins over one that went further.
+
         Args:
             by: `"loss"`; a metric's name, with a `-` in front if higher is better; `"steps"`, for the quickest to
                 converge at a loss that is not far worse than the best; or a function of a `Result`, for its lowest
@@ -155,14 +158,15 @@ class Sweep(Outcome):
         if not (scores < np.inf).any():
             reason = "no run converged near the best loss" if by == "steps" else "every run failed, or scored NaN"
             raise ValueError(f"There is no best run: {reason}. Print the sweep for advice.")
+        scores = analysis.without_pruned(self, scores)
         if across is None:
             return self[np.unravel_index(np.nanargmin(scores), self.shape)]
         repeats = [settings.axis_of(self, name) for name in ([across] if isinstance(across, str) else across)]
         found = settings.medians(self, np.where(np.isnan(scores), np.inf, scores), repeats)
         if not (found.median < np.inf).any():
             raise ValueError(
-                f"There is no best setting across {across}: at each, half of the runs failed, "
-                "or they were cut short at different steps."
+                f"There is no best setting across {across}: at each, half of the runs failed or were pruned, or they "
+                "were cut short at different steps. Pruning keeps together an axis that is called a seed or a fold."
             )
         chosen = np.flatnonzero(found.group == np.nanargmin(found.median))
         return Sweep.of(joining.arrange(joining.Table.of(self), chosen, [a for a in self.settings if a not in repeats]))
@@ -215,8 +219,8 @@ class Sweep(Outcome):
             raise IndexError(f"The sweep has {len(self.shape)} axes, {list(self.axes)}, but got {len(given)} indices.")
 
         def position(at: object, values: object, size: int) -> int | slice:
-            if isinstance(at, str) and is_labels(values) and at in values:
-                return values.index(at)
+            if isinstance(at, str | Enum) and is_labels(values) and as_label(at) in values:
+                return values.index(as_label(at))
             if isinstance(at, slice) and not range(size)[at]:
                 raise IndexError(f"{at} picks none of an axis's {size} values.")
             if isinstance(at, slice) or is_traced(at):

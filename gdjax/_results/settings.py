@@ -94,7 +94,7 @@ def rates(runs: "Sweep") -> list[str]:
 
 def seeds(runs: "Sweep") -> list[str]:
     """The axes of seeds, which have more than one."""
-    found = places(runs) if (axes := seed_axes(runs.settings, dict(runs.roles))) else {}
+    found = places(runs) if (axes := seed_axes(runs.settings)) else {}
     return [axis for axis in axes if found[axis].max() > 0]
 
 

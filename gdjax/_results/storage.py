@@ -3,10 +3,12 @@
 import glob
 import json
 import os
+import re
 import shutil
 import uuid
 import zipfile
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from pathlib import Path
 from typing import BinaryIO, TypeAlias, cast
 
@@ -16,10 +18,11 @@ import numpy as np
 from chex import ArrayTree
 from jax import Array
 
+from gdjax._inputs.axes import as_label
 from gdjax._results.ragged import Ragged
 from gdjax._tracing.trees import is_array, is_key
 
-VERSION = 2
+VERSION = 3
 _Json: TypeAlias = "bool | int | float | str | list[_Json] | dict[str, _Json] | None"
 
 
@@ -35,9 +38,16 @@ class Named(dict[str, Array]):
         return cls(zip(names, leaves, strict=True))
 
 
+def local_path(argument: str, path: str | os.PathLike[str]) -> Path:
+    """The file that `path` names. `Path` makes one slash of an address's two."""
+    if re.match(r"[a-z][a-z0-9+.-]+:/", os.fspath(path), re.IGNORECASE):
+        raise ValueError(f"{argument} must be a local file, not the address {path}: mount it, or copy the file there.")
+    return Path(path).expanduser().resolve()
+
+
 def write(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
     """Replace the file in one step, so that a crash leaves either the earlier file or the new one."""
-    target = Path(path).resolve()
+    target = local_path("path", path)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.touch(0o600 if target.exists() else 0o666)
@@ -58,16 +68,15 @@ def write(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
             os.close(folder)
 
 
-def remove_partial_files(path: Path) -> None:
-    """Remove what a process that was killed while it wrote `path` left behind."""
-    target = path.resolve()
+def remove_partial_files(target: Path) -> None:
+    """Remove what a process that was killed while it wrote `target` left behind."""
     for partial in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 32}.partial"):
         partial.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, object]]:
     """The file's format version, and its content."""
-    with open(path, "rb") as file:
+    with local_path("path", path).open("rb") as file:
         try:
             version, content = parse(file)
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError, NotImplementedError) as error:
@@ -124,6 +133,8 @@ def shaped_like(like: object, saved: object, leading: int) -> ArrayTree:
 def _encode(value: object, arrays: dict[str, np.ndarray]) -> _Json:
     if value is None or type(value) in (bool, int, float, str):
         return cast(_Json, value)
+    if isinstance(value, str | Enum):
+        return as_label(value)
     if is_key(value):
         return {"key": _encode(jax.random.key_data(value), arrays), "impl": str(jax.random.key_impl(value))}
     if is_array(value):
@@ -133,12 +144,16 @@ def _encode(value: object, arrays: dict[str, np.ndarray]) -> _Json:
         return {"array": name, "dtype": array.dtype.name}
     if type(value) is list or type(value) is tuple:
         return {type(value).__name__: [_encode(item, arrays) for item in value]}
-    if type(value) is dict and all(type(key) in (str, int) for key in value):
-        return {"dict": [[key, _encode(item, arrays)] for key, item in value.items()]}
+    if type(value) is dict and all(isinstance(key, str | int | np.integer | Enum) for key in value):
+        return {"dict": [[_key(key), _encode(item, arrays)] for key, item in value.items()]}
     if not isinstance(value, Named):
         paths = jax.tree.leaves_with_path(value)
         value = Named((jax.tree_util.keystr(path), leaf) for path, leaf in paths if is_array(leaf))
     return {"named": [[name, _encode(leaf, arrays)] for name, leaf in value.items()]}
+
+
+def _key(key: object) -> str | int:
+    return int(key) if isinstance(key, int | np.integer) else as_label(key)
 
 
 def _decode(entry: object, archive: Mapping[str, np.ndarray]) -> object:

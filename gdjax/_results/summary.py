@@ -52,12 +52,8 @@ def _rows(runs: "Sweep") -> list[tuple[str, str]]:
     status = ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status])
     if poor := np.count_nonzero(analysis.far_worse(runs)):
         status = status.replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)")
-    rows, notes, seeds, scores = (
-        [("status", status)],
-        _why_none_converged(runs),
-        settings.seeds(runs),
-        analysis.scores(runs),
-    )
+    rows, notes, seeds = [("status", status)], _why_none_converged(runs), settings.seeds(runs)
+    scores = analysis.without_pruned(runs, analysis.scores(runs))
     found, quickest = (settings.medians(runs, costs, seeds) for costs in (scores, analysis.costs(runs, "steps")))
     has_winner = bool((found.median < np.inf).any())
     if np.isfinite(scores).any():
@@ -84,7 +80,9 @@ def _median(runs: "Sweep", found: Medians, across: list[str]) -> str:
     """The best setting by the median, where a failed run counts as infinitely bad."""
     names, (name, _, sign) = " and ".join(across), analysis.measure(runs)
     if not (found.median < np.inf).any():
-        return f"none across {names}: at each setting half of the runs failed, or they ended at different steps"
+        return (
+            f"none across {names}: at each setting half of the runs failed or were pruned, or ended at different steps"
+        )
     best = np.nanargmin(found.median)
     low, high = sorted(sign * bound[best] for bound in (found.low, found.high))
     setting = settings.describe(runs, int(found.typical[best]), across)
@@ -157,7 +155,8 @@ def _why_none_converged(runs: "Sweep") -> list[str]:
         return [f"Nothing converged. {runs._run(0).message}"]
     if runs.failed.all():
         return ["Nothing converged, and every run failed: try smaller learning rates."]
-    best = runs._run(np.lexsort((analysis.scores(runs, "loss").ravel(), analysis.scores(runs).ravel()))[0])
+    scores = analysis.without_pruned(runs, analysis.scores(runs))
+    best = runs._run(np.lexsort((analysis.scores(runs, "loss").ravel(), scores.ravel()))[0])
     if not runs.rules or Cause(int(best.cause)) in (Cause.RUNNING, Cause.RULE_STOPPED):
         return []
     return [f"Nothing converged. Of the best run: {best.message}"]

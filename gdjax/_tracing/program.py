@@ -93,9 +93,17 @@ class Program(Generic[T]):
     def is_random(self) -> bool:
         return any(eqn.primitive.name == "random_bits" for eqn in jaxprs.equations(self.code.jaxpr))
 
+    @property
+    def calls_host(self) -> bool:
+        return any("callback" in eqn.primitive.name for eqn in jaxprs.equations(self.code.jaxpr))
+
     def sources(self) -> list[set[int]]:
         """For each output leaf, the argument leaves that it may depend on. Bound leaves count below zero."""
         return [{position - len(self.bound) for position in found} for found in jaxprs.sources(self.code.jaxpr)]
+
+
+def programs_in(tree: object) -> list[Program[object]]:
+    return [x for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Program)) if isinstance(x, Program)]
 
 
 def trace(name: str, fun: Callable[..., T], bound: Leaves, *args: object, lift_numbers: bool = False) -> Program[T]:

@@ -193,8 +193,8 @@ def _heat_map(ax: Axes, view: _View, x: str, y: str) -> None:
     ax.figure.colorbar(mesh, ax=ax, label=view.title)
     ax.set(ylabel=common.plain(y), yscale=scales[1])
     notes = {} if np.isfinite(cells).all() else {"no result": common.library("patches").Patch(color=_FAILED)}
-    if np.isfinite(cells).any():
-        best = np.nanargmin(view.found.median)
+    if not np.isnan(values := _Points.of(view, x).y).all():
+        best = np.nanargmin(view.sign * values)
         notes["best"] = common.star(ax, view.column(x)[[best]], view.column(y)[[best]], ["gold"])
     ax.legend(notes.values(), notes, fontsize="small", loc="upper right", framealpha=0.9)
 

@@ -1,6 +1,10 @@
-"""A short summary of an array, by which a saved run knows its data again without holding them."""
+"""Short summaries of arrays, by which a saved run knows its data again without holding them.
+
+Equal hashes prove that data is the same. Digests forgive rounding, and so prove that it is not.
+"""
 
 import functools
+import hashlib
 import zlib
 from typing import cast
 
@@ -11,7 +15,31 @@ import numpy as np
 from gdjax._tracing.trees import is_array, is_key, widened
 
 _ROW = 1024
+_FEW = 32  # A vector this short holds several quantities, and a longer one a column of data.
 _ROUNDINGS = 100  # Data that was computed on another machine may differ by a few.
+
+
+def hash_of(leaves: list[object]) -> str:
+    """Of the shapes, types and bytes of numbers and arrays."""
+    hashed = hashlib.sha256()
+    for array in map(_as_numpy, leaves):
+        hashed.update(f"{array.dtype}{array.shape}".encode())
+        hashed.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return hashed.hexdigest()
+
+
+def of_columns(leaves: list[object]) -> np.ndarray:
+    """A digest of each array with its columns brought to one size, so that a large one cannot hide a small one."""
+
+    def evened(array: np.ndarray) -> np.ndarray:
+        columns = array.reshape(-1, array.shape[-1] if array.ndim > 1 else array.size if array.size <= _FEW else 1)
+        squares = np.einsum("ij,ij->j", columns, columns).astype(float) + np.finfo(np.float32).tiny
+        along_rows = np.einsum("ij,i->j", columns, np.resize(_weights(0, columns.dtype), len(columns)))
+        return np.concatenate([along_rows / np.sqrt(squares), np.log(squares) / 2]).astype(np.float32)
+
+    arrays = [array for array in map(_as_numpy, leaves) if array.size and jnp.issubdtype(array.dtype, jnp.floating)]
+    with np.errstate(all="ignore"):
+        return digests([np.nan_to_num(evened(array.astype(widened(array.dtype), copy=False))) for array in arrays])
 
 
 def digests(tree: object) -> np.ndarray:
@@ -40,13 +68,16 @@ def of_rows(array: jax.Array | np.ndarray) -> np.ndarray:
 
 def of_one(leaf: object) -> np.ndarray:
     """The digest that a number or an array would have as a row."""
-    array = jax.random.key_data(leaf) if is_key(leaf) else float(leaf) if isinstance(leaf, int) else leaf
-    return of_rows(np.asarray(array)[None])[0]
+    return of_rows(_as_numpy(leaf)[None])[0]
 
 
 def agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Of digests that broadcast against each other."""
     return bool(np.all(np.abs(first - second)[..., 0] <= (first + second)[..., 1]))
+
+
+def _as_numpy(leaf: object) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else float(leaf) if isinstance(leaf, int) else leaf)
 
 
 def _digest(leaf: jax.Array) -> tuple[float, float]:
