@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from gdjax._lowering.draws import Lanes, Value, in_each_lane
 from gdjax._lowering.one_kernel import ON_LEADING_AXES, needs_no_library
 from gdjax._lowering.rewrites import functions, indexing, linalg, products
 from gdjax._tracing import jaxprs
@@ -24,15 +25,6 @@ from gdjax._tracing.trees import Leaves, widened
 T = TypeVar("T")
 
 _LONGEST_CHAIN = 48
-
-
-class Lanes(NamedTuple):
-    """A value that differs by lane, along its last axis. Any other value is shared."""
-
-    array: Array
-
-
-Value = Lanes | Array
 
 
 class LanesLast:
@@ -70,8 +62,7 @@ class LanesLast:
             return list(map(Lanes, jaxprs.bind(eqn, list(map(self._spread, operands)))))
         if (array := self._rewrite(eqn, operands)) is not None:
             return [Lanes(array)]
-        axes = [-1 if isinstance(value, Lanes) else None for value in operands]
-        return list(map(Lanes, jax.vmap(lambda *xs: jaxprs.bind(eqn, xs), axes, -1)(*arrays)))
+        return in_each_lane(eqn, operands, -1)
 
     def _expand(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value] | None:
         """Run an equation as a program of simpler ones, if there is a rule for it."""
@@ -86,19 +77,13 @@ class LanesLast:
         return self._run(jax.make_jaxpr(functools.partial(rule, eqn))(shapes), operands)
 
     def _scan(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-        body = eqn.params["jaxpr"]
-        inner = jaxprs.unpack(body)[0]
-        # What is scanned over has one more axis outside the body than inside.
-        inputs, outputs = (
-            sum(jaxprs.aval(a).ndim == jaxprs.aval(b).ndim for a, b in zip(*atoms, strict=True))
-            for atoms in ((eqn.invars, inner.invars), (eqn.outvars, inner.outvars))
-        )
-        consts, first, xs = operands[: inputs - outputs], operands[inputs - outputs : inputs], operands[inputs:]
+        body, (start, end) = eqn.params["jaxpr"], jaxprs.scan_carry(eqn)
+        consts, first, xs = operands[:start], operands[start:end], operands[end:]
         first = self._carry(body, consts, first, xs)
 
         def step(carry: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
             results = self._run(body, consts + carry + x)
-            return self._like(first, results[:outputs]), results[outputs:]
+            return self._like(first, results[: len(first)]), results[len(first) :]
 
         last, ys = lax.scan(step, first, xs, eqn.params["length"], eqn.params["reverse"], eqn.params["unroll"])
         return last + ys
@@ -180,11 +165,9 @@ class LanesLast:
             return lax.transpose(_array(operands[0]), (*params["permutation"], len(shape) - 1))
         if name in ("gather", "scatter-add") and not isinstance(operands[1], Lanes):
             return self._at_shared_indices(eqn, operands)
-        if name == "dynamic_slice" and not any(isinstance(value, Lanes) for value in operands[1:]):
-            starts = [*map(_array, operands[1:]), jnp.zeros_like(_array(operands[-1]))]
+        if name == "dynamic_slice" and (starts := _shared_starts(operands[1:])):
             return lax.dynamic_slice(_array(operands[0]), starts, shape, allow_negative_indices=False)
-        if name == "dynamic_update_slice" and not any(isinstance(value, Lanes) for value in operands[2:]):
-            starts = [*map(_array, operands[2:]), jnp.zeros_like(_array(operands[-1]))]
+        if name == "dynamic_update_slice" and (starts := _shared_starts(operands[2:])):
             return lax.dynamic_update_slice(
                 self._spread(operands[0]), self._spread(operands[1]), starts, allow_negative_indices=False
             )
@@ -273,6 +256,14 @@ def covers(eqn: JaxprEqn) -> bool:
 def _differs(program: ClosedJaxpr, inputs: list[bool]) -> list[bool]:
     """Which results may differ by lane, given which inputs do."""
     return jaxprs.propagate(program, inputs, lambda _, operands: any(operands), False)
+
+
+def _shared_starts(starts: list[Value]) -> Leaves | None:
+    """The starts of a slice of whole rows of lanes, unless they differ by lane. A scalar has none of its own."""
+    if any(isinstance(start, Lanes) for start in starts):
+        return None
+    arrays = list(map(_array, starts))
+    return [*arrays, jnp.zeros_like(arrays[0]) if arrays else jnp.int32(0)]
 
 
 def _pinned(value: Value, shape: tuple[int, ...]) -> Value:

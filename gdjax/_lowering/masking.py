@@ -13,6 +13,7 @@ from gdjax._descent.history import History
 from gdjax._descent.problem import Problem
 from gdjax._descent.run import Run
 from gdjax._inputs.data import Minibatches
+from gdjax._lowering import draws
 from gdjax._tracing.trees import Leaves, node, select, static
 
 
@@ -43,7 +44,7 @@ def block(
     """
 
     def ahead(stream: Minibatches) -> Minibatches:
-        table = jax.vmap(partial(stream.rows_at, unrolls=True))(steps)
+        table = draws.vmap_for(stream)(partial(stream.rows_at, unrolls=True))(steps)
         look_up = partial(lax.dynamic_index_in_dim, table, keepdims=False, allow_negative_indices=False)
         return _DrawnAhead(stream.data, stream.key, stream.size, lambda step: look_up(step - steps[0]))
 

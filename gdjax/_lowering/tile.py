@@ -15,7 +15,7 @@ from gdjax._descent.history import History
 from gdjax._descent.problem import Problem
 from gdjax._descent.report import Report
 from gdjax._descent.run import Reviews, Run
-from gdjax._lowering import masking, scalars, window
+from gdjax._lowering import draws, masking, scalars, window
 from gdjax._lowering.elementwise import LanesLast
 from gdjax._lowering.rewrites import products
 from gdjax._lowering.rewrites.losses import rewritten
@@ -202,8 +202,9 @@ class Tile:
             problem = replace(problem, objective=rewritten(problem.objective, self.rules, self.plan.rows_last))
             return fun(problem, *args)
 
-        mapped = self.lanes_last(lane) if self.lanes_last else lane if self.axis is None else jax.vmap(lane)
-        return mapped(self.per_lane, *args)
+        if self.axis is None:
+            return lane(self.per_lane, *args)
+        return (self.lanes_last or draws.vmap_for(self.problem))(lane)(self.per_lane, *args)
 
     def _inward(self, tree: T) -> T:
         return jax.tree.map(lambda leaf: leaf[0] if self.axis is None else jnp.moveaxis(leaf, 0, self.axis), tree)

@@ -8,6 +8,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from gdjax._lowering.one_kernel import needs_no_library
 from gdjax._lowering.strategy import Strategy
 from gdjax._tracing import jaxprs
+from gdjax._tracing.trees import widened
 
 Options = dict[str, str | int]
 
@@ -49,8 +50,10 @@ def _level(stage: str, plan: Strategy) -> int:
 
 
 def _may_be_plain(eqn: JaxprEqn, longest: int) -> bool:
-    """A plain sum is vectorised only along the last axis."""
+    """A plain sum is vectorised only along the last axis. In bfloat16 it stops growing at 256 equal terms."""
     if eqn.primitive.name != "reduce_sum":
         return True
-    shape, axes = jaxprs.aval(eqn.invars[0]).shape, eqn.params["axes"]
-    return math.prod(shape[axis] for axis in axes) <= (longest if len(shape) - 1 in axes else _SHORT_SUM)
+    terms, axes = jaxprs.aval(eqn.invars[0]), eqn.params["axes"]
+    is_rounded = widened(terms.dtype) != terms.dtype
+    most = longest if terms.ndim - 1 in axes and not is_rounded else _SHORT_SUM
+    return math.prod(terms.shape[axis] for axis in axes) <= most

@@ -38,6 +38,16 @@ def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
     return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"] if eqn.primitive.name in _CALLS else None
 
 
+def scan_carry(eqn: JaxprEqn) -> tuple[int, int]:
+    """Where the carry starts and ends among a scan's operands. What is scanned over has one more axis outside."""
+    inner = unpack(eqn.params["jaxpr"])[0]
+    end, length = (
+        sum(aval(a).ndim == aval(b).ndim for a, b in zip(*atoms, strict=True))
+        for atoms in ((eqn.invars, inner.invars), (eqn.outvars, inner.outvars))
+    )
+    return end - length, end
+
+
 def has_foreign_derivative(eqn: JaxprEqn) -> bool:
     """Whether the equation has a custom derivative rule that may change, unlike those of `jax.nn.relu` and its kin."""
     if eqn.primitive.name not in _CUSTOM_DERIVATIVES:
@@ -175,7 +185,12 @@ def multiplications(eqn: JaxprEqn) -> int:
     numbers, (left, right) = eqn.params["dimension_numbers"], map(aval, eqn.invars)
     if eqn.primitive.name == "dot_general":
         return aval(eqn.outvars[0]).size * math.prod(left.shape[axis] for axis in numbers[0][0])
-    return aval(eqn.outvars[0]).size * right.size // right.shape[numbers.rhs_spec[0]]
+    taps = math.prod(right.shape[axis] for axis in numbers.rhs_spec[1:])
+    return aval(eqn.outvars[0]).size * taps
+
+
+def has_empty_operand(eqn: JaxprEqn) -> bool:
+    return any(0 in getattr(atom.aval, "shape", ()) for atom in eqn.invars)
 
 
 def is_number(atom: Var | Literal) -> bool:

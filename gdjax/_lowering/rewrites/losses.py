@@ -47,4 +47,6 @@ def run(rules: tuple[Rule, ...], program: ClosedJaxpr, args: Leaves) -> Leaves:
 def _apply(rules: tuple[Rule, ...], eqn: JaxprEqn, operands: Leaves) -> Leaves:
     if (callee := jaxprs.callee(eqn)) is not None:
         return run(rules, callee, operands)
+    if jaxprs.has_empty_operand(eqn):  # There is nothing to gain, so no rule need think of it.
+        return jaxprs.bind(eqn, operands)
     return next(filter(None, (rule(eqn, operands) for rule in rules)), None) or jaxprs.bind(eqn, operands)
