@@ -13,7 +13,8 @@ import pytest
 
 import gdjax
 from gdjax import minimize, over, sweep
-from tests.helpers import by_hand, rosenbrock
+from gdjax._descent import parts
+from tests.helpers import bowl, by_hand, rosenbrock
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -154,3 +155,109 @@ def test_the_split_state_of_a_flax_model(tmp_path):
 
     minimize(loss, state, learning_rate=0.3, stop=gdjax.stop.grad_norm(1e-4)).save(tmp_path / "run.npz")
     assert gdjax.load(tmp_path / "run.npz", like=state).params["kernel"][0, 0] == pytest.approx(3, rel=1e-3)
+
+
+def _steps(count):
+    return {"stop": None, "max_steps": count}
+
+
+@pytest.mark.parametrize("start", [0, False, jnp.bfloat16(0), np.zeros(2, np.float16)], ids=repr)
+def test_state_grows_to_the_types_that_the_update_returns(start):
+    def update(grad, state, params=None):
+        total, before = state  # The second widens only when the first has.
+        return -0.1 * grad / jnp.sqrt(0.1 + grad**2 + before.astype(grad.dtype)), (total + grad**2, total)
+
+    rule = optax.GradientTransformation(lambda _: (start, start), update)
+    x0 = np.float32([0.3, 0.4])
+    np.testing.assert_allclose(minimize(bowl, x0, optimizer=rule, **_steps(6)).params, by_hand(bowl, x0, rule, 6), 1e-5)
+
+
+@pytest.mark.parametrize("new, words", [((0, 0), "1 arrays into one of 2"), (np.ones(3), r"shape \(2,\) into one of")])
+def test_a_state_that_no_loop_can_hold_is_refused(new, words):
+    rule = optax.GradientTransformation(lambda _: np.zeros(2), lambda grad, *_: (grad, new))
+    with pytest.raises(TypeError, match=f"optimizer turns a state of {words}"):
+        minimize(bowl, 1.0, optimizer=rule)
+
+
+def test_a_scalar_leaf_in_a_pack_may_be_broadcast():
+    def update(grad, state, params=None):
+        return [-0.1 * g * jnp.sum(jnp.ones(3) * grad[0]) for g in grad], state
+
+    def total(leaves):
+        return sum(map(bowl, leaves))
+
+    rule, x0 = optax.GradientTransformation(lambda _: (), update), [np.float32(0.5), *np.ones((8, 2), np.float32)]
+    chex.assert_trees_all_close(minimize(total, x0, optimizer=rule, **_steps(2)).params, by_hand(total, x0, rule, 2))
+
+
+def _by_definition(fun, x0, factory, rates, steps):
+    """A whole optimizer for each part, which sees the whole gradient and moves only that part."""
+    rules, x = {part: factory(rate) for part, rate in rates.items()}, jax.tree.map(jnp.asarray, x0)
+
+    @jax.jit
+    def step(x, states):
+        value, grad = jax.value_and_grad(fun)(x)
+        extra = {"value": value, "grad": grad, "value_fn": fun}
+        moved = {p: optax.with_extra_args_support(rules[p]).update(grad, states[p], x, **extra) for p in rules}
+        return optax.apply_updates(x, {p: moved[p][0][p] for p in rules}), {p: moved[p][1] for p in rules}
+
+    states = {part: rule.init(x) for part, rule in rules.items()}
+    for _ in range(steps):
+        x, states = step(x, states)
+    return x
+
+
+CLIP = optax.clip_by_global_norm(0.05)
+BY_PART = {
+    "clip first": lambda rate: optax.chain(CLIP, optax.sgd(rate, momentum=0.9)),
+    "clip between": lambda rate: optax.chain(optax.scale_by_adam(), CLIP, optax.sgd(rate)),
+    "clip last": lambda rate: optax.chain(optax.sgd(rate), optax.trace(0.9), CLIP),
+    "in a branch": lambda rate: optax.apply_if_finite(optax.chain(CLIP, optax.adam(rate)), 2),
+    "injected": lambda rate: optax.inject_hyperparams(optax.adamw)(rate),
+    "whole mask": lambda rate: optax.adamw(rate, weight_decay=1.0, mask={"w": True, "b": False, "c": True}),
+    "noisy": lambda rate: optax.noisy_sgd(rate, key=0),
+    "searching": lambda rate: optax.chain(optax.sgd(rate), optax.scale_by_backtracking_linesearch(5)),
+    "plain number": lambda rate: optax.chain(CLIP, optax.sgd(rate if callable(rate) else float(rate))),
+}
+
+
+@pytest.mark.parametrize("name", BY_PART)
+@pytest.mark.parametrize("has_schedules", [False, True])
+def test_each_part_moves_as_under_the_factory_at_its_rate(x64, name, has_schedules):
+    def loss(p):
+        return fun(p) + (p["c"] - p["b"][0]) ** 2
+
+    rates, x0 = {"w": 0.1, "b": 0.02, "c": 0.3}, START | {"c": np.array(1.0)}
+    if has_schedules:
+        rates |= {"b": optax.linear_schedule(0.02, 0.2, 4), "c": optax.constant_schedule(0.3)}
+    call = {"optimizer": lambda learning_rate: BY_PART[name](learning_rate), "learning_rate": rates}
+    expected = _by_definition(loss, x0, BY_PART[name], rates, 4)
+    chex.assert_trees_all_close(minimize(loss, x0, **call, **_steps(4)).params, expected, rtol=1e-6)
+
+
+def test_the_rate_of_a_part_can_be_swept(x64):
+    call = {"optimizer": lambda learning_rate: BY_PART["clip last"](learning_rate), **_steps(4)}
+    run = sweep(fun, START, learning_rate={"w": over([0.01, 0.3]), "b": 0.02}, **call)[1]
+    chex.assert_trees_all_close(run.params, _by_definition(fun, START, BY_PART["clip last"], {"w": 0.3, "b": 0.02}, 4))
+
+
+def _by_part(factory, count):
+    params = [jnp.full(2, leaf, float) for leaf in range(count)]
+    return parts.by_part(factory, [0.1 + leaf for leaf in range(count)], range(count), np.dtype("f4")), params
+
+
+@pytest.mark.parametrize("name", ["clip first", "clip between", "in a branch"])
+def test_a_rate_for_each_leaf_makes_a_program_that_is_linear_in_the_leaves(name):
+    def size(count):
+        rule, x = _by_part(BY_PART[name], count)
+        program = jax.make_jaxpr(lambda state: rule.update(x, state, x, value=0.0, grad=x, value_fn=None))(rule.init(x))
+        return np.array([len(program.eqns), len(program.in_avals)])
+
+    assert all(size(24) <= 2 * size(12))
+
+
+@pytest.mark.parametrize("factory", [optax.adam, optax.adafactor, BY_PART["in a branch"], BY_PART["injected"]])
+def test_the_parts_hold_their_state_in_the_order_of_older_files(factory):
+    rule, params = _by_part(factory, 3)
+    older = optax.partition({leaf: factory(0.1 + leaf) for leaf in range(3)}, [0, 1, 2])
+    chex.assert_trees_all_equal(jax.tree.leaves(rule.init(params)), jax.tree.leaves(older.init(params)))

@@ -7,6 +7,7 @@ from jax import Array
 
 from gdjax._descent.objective import Evaluation, Objective
 from gdjax._descent.quasinewton import self_tuning
+from gdjax._descent.tolerance import Mends, Tolerance
 from gdjax._tracing.program import Program
 from gdjax._tracing.trees import Leaves, node, static
 
@@ -20,8 +21,12 @@ class Traits(NamedTuple):
     may_freeze: bool = False  # It may move some parameters and never others.
     has_schedule: bool = False
     reads_params: bool = False  # The step depends on the parameters themselves, as weight decay does.
-    skips_non_finite: bool = False  # It stands still where the gradient is not finite.
+    tolerance: Tolerance = Tolerance()  # The gradients that are not finite, and of which it may make finite updates.
     counters: tuple[int, ...] = ()  # The places in its state that depend on nothing but the step number.
+
+    @property
+    def skips_non_finite(self) -> bool:
+        return self.tolerance.loss == Mends.NAN
 
 
 class Optimizer(Protocol):

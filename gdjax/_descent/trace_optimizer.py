@@ -2,22 +2,26 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from chex import ArrayTree
 from jax import Array, ShapeDtypeStruct
+from jax.extend.core import ClosedJaxpr
 
 from gdjax._descent.objective import STEP, Evaluation, Objective
 from gdjax._descent.optimizers import Optax, Traits
+from gdjax._descent.parts import by_part
+from gdjax._descent.tolerance import tolerance_of
 from gdjax._inputs.layout import Layout
 from gdjax._tracing.packing import Packing, on_packs
 from gdjax._tracing.program import Program, trace
-from gdjax._tracing.trees import Leaves, Structure, Swept, cast_like, example, is_numeric, split
+from gdjax._tracing.trees import Leaves, Structure, Swept, cast_like, common_type, example, is_numeric, split
 
 _OTHER_POINT = "reports another point than the one it differentiates"
 _REFUSED = {
@@ -72,67 +76,111 @@ def _trace(
     _key: object,
 ) -> Optax:
     bound, objective, point = jax.tree.unflatten(inputs, examples)
-    states: list[tuple[Structure[optax.OptState], Packing]] = []
-    kinds: set[str] = set()
-    searches = []
 
     def make(bound: Leaves) -> optax.GradientTransformation:
         if callable(optimizer):
-            return _from_factory(optimizer, settings.fill(bound), params)
+            return _from_factory(optimizer, settings.fill(bound), point.loss.dtype)
         return cast(optax.GradientTransformation, optimizer)
 
-    def init(bound: Leaves, packs: Leaves) -> Leaves:
+    # A Python loop lets the state grow, as from the integer 0 to an array of floats. A compiled loop must start so.
+    rule = _OnPacks(make, params, packing)
+    while not rule.is_settled:
+        first = trace("optimizer", rule.init, bound, point.params, lift_numbers=True)
+        later = trace("optimizer", rule.update, bound, first.outputs, objective, point, lift_numbers=True)
+
+    counters, kinds, searches = _counters(first, later), rule.kinds, rule.searches
+    first_param = len(jax.tree.leaves((first.outputs, objective, point.step)))
+    read = set().union(*later.sources()[: len(point.params)])
+    if rule.on_leaves is None:
+        first_gradient = len(bound) + first_param + len(jax.tree.leaves((point.params, point.loss)))
+        tolerance = tolerance_of(later.code.jaxpr, first_gradient, len(bound), packing)
+    else:
+        count = sum(map(len, packing.packs))
+        tolerance = tolerance_of(rule.on_leaves.jaxpr, count, 2 * count, packing)
+    traits = Traits(
+        may_pause=bool(first.outputs) and not searches,  # A line search that returns zero has given up.
+        reads_step=bool(counters),
+        searches=searches,
+        may_freeze=not searches,
+        has_schedule=bool(kinds & {"ScaleByScheduleState", "WrappedScheduleState"}) and "MultiStepsState" not in kinds,
+        reads_params=not searches and not read.isdisjoint(range(first_param, first_param + len(point.params))),
+        tolerance=tolerance,
+        counters=counters,
+    )
+    return Optax(first, later, traits)
+
+
+class _OnPacks:
+    """A transformation as two functions of packs, and what tracing them has shown."""
+
+    def __init__(
+        self, make: Callable[[Leaves], optax.GradientTransformation], params: Structure[ArrayTree], packing: Packing
+    ) -> None:
+        self._make, self._params, self._packing = make, params, packing
+        self._types: list[ShapeDtypeStruct] = []  # Those that hold every state so far.
+        self.is_settled = False  # Whether the last update returned a state that its own types hold.
+        self.kinds: set[str] = set()
+        self.searches = False
+        self.on_leaves: ClosedJaxpr | None = None  # The update before its leaves were packed, if any were.
+
+    def init(self, bound: Leaves, packs: Leaves) -> Leaves:
         def on_leaves(leaves: Leaves) -> Leaves:
-            state = make(bound).init(params.fill(leaves))
-            kinds.update(_kinds_in(state))
-            for kind in kinds & _REFUSED.keys():
+            state = self._make(bound).init(self._params.fill(leaves))
+            self.kinds = _kinds_in(state)
+            for kind in self.kinds & _REFUSED.keys():
                 raise ValueError(
                     f"optimizer: {_REFUSED[kind]}, which gdjax does not support. Use it in a loop of your own."
                 )
-            leaves, structure = split(state, is_numeric)
+            leaves, self._state = split(state, is_numeric)
             leaves = [jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in leaves]
-            states.append((structure, packing.for_state(leaves)))
+            leaves = _as_types(leaves, self._types) if self._types else leaves
+            self._state_packing = self._packing.for_state(leaves)
             return leaves
 
-        return on_packs(on_leaves, packs, packing, lambda: states[0][1])
+        return on_packs(on_leaves, packs, self._packing, lambda: self._state_packing)[0]
 
-    def update(bound: Leaves, state: Leaves, objective: Objective, point: Evaluation) -> tuple[Leaves, Leaves]:
-        (state_structure, state_packing), count = states[0], sum(map(len, packing.packs))
+    def update(self, bound: Leaves, state: Leaves, objective: Objective, point: Evaluation) -> tuple[Leaves, Leaves]:
+        params, packing = self._params, self._packing
+        count = sum(map(len, packing.packs))
 
         def value_fn(tree: ArrayTree) -> Array:
-            searches.append(True)
+            self.searches = True
             return objective.value_fn(point)(packing.pack(jax.tree.leaves(tree)))
 
         def on_leaves(leaves: Leaves) -> Leaves:
             x, grad, old = leaves[:count], leaves[count : 2 * count], leaves[2 * count :]
             downhill = params.fill(g.conj() if jnp.iscomplexobj(g) else g for g in grad)
             extra = {"value": point.loss, "grad": params.fill(grad), "value_fn": value_fn}
-            rule = optax.with_extra_args_support(make(bound))
-            updates, new = rule.update(downhill, state_structure.fill(old), params.fill(x), **extra)
-            return cast_like(jax.tree.leaves(updates) + split(new, is_numeric)[0], x + old)
+            rule = optax.with_extra_args_support(self._make(bound))
+            with jax.numpy_dtype_promotion("standard"):  # A Python 0 in the state has become an array of integers.
+                updates, new = rule.update(downhill, self._state.fill(old), params.fill(x), **extra)
+            new = list(map(jnp.asarray, split(new, is_numeric)[0]))
+            self._types = _types_for(old, new)
+            self.is_settled = self._types == [ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in old]
+            return _as_types(jax.tree.leaves(updates), x) + (_as_types(new, old) if self.is_settled else old)
 
-        both = Packing(packing.packs + state_packing.packs)
-        packs = on_packs(
-            on_leaves, point.params + point.grad + state, Packing(packing.packs + both.packs), lambda: both
-        )
+        both = Packing(packing.packs + self._state_packing.packs)
+        inputs = point.params + point.grad + state
+        packs, self.on_leaves = on_packs(on_leaves, inputs, Packing(packing.packs + both.packs), lambda: both)
         return packs[: len(packing.packs)], packs[len(packing.packs) :]
 
-    first = trace("optimizer", init, bound, point.params, lift_numbers=True)
-    later = trace("optimizer", update, bound, first.outputs, objective, point, lift_numbers=True)
-    counters = _counters(first, later)
-    first_param = len(jax.tree.leaves((first.outputs, objective, point.step)))
-    read = set().union(*later.sources()[: len(point.params)])
-    traits = Traits(
-        may_pause=bool(first.outputs) and not searches,  # A line search that returns zero has given up.
-        reads_step=bool(counters),
-        searches=bool(searches),
-        may_freeze=not searches,
-        has_schedule=bool(kinds & {"ScaleByScheduleState", "WrappedScheduleState"}) and "MultiStepsState" not in kinds,
-        reads_params=not searches and not read.isdisjoint(range(first_param, first_param + len(point.params))),
-        skips_non_finite="ApplyIfFiniteState" in kinds,
-        counters=counters,
-    )
-    return Optax(first, later, traits)
+
+def _types_for(old: Leaves, new: Leaves) -> list[ShapeDtypeStruct]:
+    """The shapes and types that hold the state both before and after an update."""
+    mend = "make its init return a state like the one that its update returns"
+    if len(old) != len(new):
+        raise TypeError(f"optimizer turns a state of {len(old)} arrays into one of {len(new)}: {mend}.")
+    types = []
+    for before, after in zip(old, new, strict=True):
+        if before.shape not in (after.shape, ()):
+            raise TypeError(f"optimizer turns a state of shape {before.shape} into one of {after.shape}: {mend}.")
+        types.append(ShapeDtypeStruct(after.shape, common_type(before.dtype, after.dtype)))
+    return types
+
+
+def _as_types(leaves: Leaves, types: Sequence[Array | ShapeDtypeStruct]) -> Leaves:
+    pairs = zip(cast_like(leaves, list(types)), types, strict=True)
+    return [leaf if leaf.shape == like.shape else jnp.broadcast_to(leaf, like.shape) for leaf, like in pairs]
 
 
 _trace_once = functools.lru_cache(32)(_trace)
@@ -152,9 +200,8 @@ def is_transformation(value: object) -> TypeGuard[optax.GradientTransformation]:
 
 
 def _from_factory(
-    factory: Callable[..., object], settings: Settings, params: Structure[ArrayTree]
+    factory: Callable[..., object], settings: Settings, loss_type: np.dtype
 ) -> optax.GradientTransformation:
-    """The factory's transformation. With a rate for each part of `x0`, each part gets its own."""
     rates, hyperparams, owners = settings
 
     def make(**rate: object) -> optax.GradientTransformation:
@@ -168,9 +215,7 @@ def _from_factory(
         return made
 
     if len(rates) > 1:
-        return optax.partition(
-            {i: make(learning_rate=rate) for i, rate in enumerate(rates)}, lambda _: params.fill(owners)
-        )
+        return by_part(lambda rate: make(learning_rate=rate), rates, owners, loss_type)
     return make(learning_rate=rates[0]) if rates else make()
 
 

@@ -85,19 +85,20 @@ _Value = Array | _View | _Uniform
 
 def on_packs(
     fun: Callable[[Leaves], Leaves], packs: Leaves, packing: Packing, results: Callable[[], Packing]
-) -> Leaves:
+) -> tuple[Leaves, ClosedJaxpr | None]:
     """`fun` on the leaves of `packs`. What it does alike to all the leaves of a pack is done to the pack.
 
-    Once `fun` has been called, `results()` says how to pack what it returned.
+    Once `fun` has been called, `results()` says how to pack what it returned. With the packed results comes
+    the program of `fun` on the leaves, unless they are the packs themselves and `fun` was simply called.
     """
     if all(len(shapes) == 1 for shapes in packing.packs):
-        return fun(packs)
+        return fun(packs), None
     pairs = list(zip(packs, packing.packs, strict=True))
     examples = [jax.ShapeDtypeStruct(shape, pack.dtype) for pack, shapes in pairs for shape in shapes]
     inputs = [_View(pack, shapes, i) if len(shapes) > 1 else pack for pack, shapes in pairs for i in range(len(shapes))]
-    interpreter = _Interpreter()
-    outputs = iter(interpreter.run(jax.make_jaxpr(fun)(examples), inputs))
-    return [interpreter.pack(list(itertools.islice(outputs, len(shapes))), shapes) for shapes in results().packs]
+    interpreter, program = _Interpreter(), jax.make_jaxpr(fun)(examples)
+    outputs, packed = interpreter.run(program, inputs), results()
+    return list(map(interpreter.pack, packed.group(outputs), packed.packs)), program
 
 
 class _Interpreter:
@@ -127,7 +128,10 @@ class _Interpreter:
         if name == "broadcast_in_dim" and all(is_scalar):
             return [_Uniform(self._array(operands[0]), eqn.params["shape"])]
         others = [v for v, scalar in zip(operands, is_scalar, strict=True) if not (scalar or isinstance(v, _Uniform))]
-        if name not in jaxprs.POINTWISE or len(others) > len(views) or len({view[1:] for view in views}) > 1:
+        is_alike = len(others) == len(views) and len({view[1:] for view in views}) <= 1
+        # A result that is larger than its leaf, as when a scalar leaf is broadcast, does not fit the pack.
+        fits = all(view.shapes[view.place] == jaxprs.aval(var).shape for view in views for var in eqn.outvars)
+        if name not in jaxprs.POINTWISE or not (is_alike and fits):
             return jaxprs.bind(eqn, list(map(self._array, operands)))
         # The first leaf of a pack to get here computes for all, and the others find its result.
         arrays = [value[0] if isinstance(value, _View | _Uniform) else value for value in operands]

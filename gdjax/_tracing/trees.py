@@ -161,8 +161,11 @@ def split(tree: T, test: Callable[[object], object] = is_array) -> tuple[Leaves,
 
 def by_path(tree: object) -> dict[str, Array]:
     """The numbers and arrays in `tree`, under names like "layer.0.bias"."""
-    paths = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths if is_numeric(leaf)}
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if is_numeric(leaf)}
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def map_arrays(change: Callable[[Array], object], tree: T) -> T:
@@ -186,6 +189,14 @@ def cast_like(tree: T, model: object) -> T:
 def widened(dtype: np.dtype) -> np.dtype:
     """float32 in place of half precision, which would round sums and thresholds away."""
     return np.dtype(np.float32) if dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def common_type(old: np.dtype, new: np.dtype) -> np.dtype:
+    """The type for a value that starts as `old` and that a step makes `new`, so that a loop loses nothing of it."""
+    if old == new or (old.kind, new.kind, old.itemsize) == ("i", "u", new.itemsize):
+        return new  # No signed type of this size holds an unsigned one, and a start of 0 is signed only by default.
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.dtypes.canonicalize_dtype(jnp.promote_types(old, new))
 
 
 def as_real_vector(tree: T) -> tuple[Array, Callable[[Array], T]]:
