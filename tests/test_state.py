@@ -187,3 +187,120 @@ def test_nnx_modules_over_seeds(tmp_path):
 def test_a_wrong_new_state_is_refused(fun, words):
     with pytest.raises(TypeError, match=words):
         minimize(fun, 1, state=START, learning_rate=0.1)
+
+
+@pytest.mark.parametrize("start", [0, False, jnp.bfloat16(0), np.float16(0)], ids=repr)
+def test_state_takes_the_types_that_it_comes_to_have(start):
+    def fun(x, state):
+        return x**2, {"first": state["first"] + x / 1000, "second": state["first"]}  # The second widens a step later.
+
+    result = minimize(fun, 1.0, state={"first": start, "second": start}, learning_rate=0, stop=None, max_steps=1000)
+    assert (result.state["first"], result.state["second"]) == pytest.approx((1, 0.999), rel=1e-4)
+
+
+def test_integers_in_an_equinox_module_are_not_trained(tmp_path):
+    class Masked(eqx.Module):
+        weight: jax.Array
+        mask: jax.Array
+        order: np.ndarray
+
+    def loss(model):
+        return jnp.sum((model.weight[model.order] * model.mask - 2) ** 2)
+
+    model = Masked(jnp.zeros(3), jnp.array([1, 0, 1]), np.array([2, 0, 1], np.uint8))
+    minimize(loss, model, optimizer=optax.sgd(0.25), stop=None, max_steps=2).save(tmp_path / "run.npz")
+    expected = Masked(jnp.array([0, 1.5, 1.5]), model.mask, model.order)
+    chex.assert_trees_all_equal(gdjax.load(tmp_path / "run.npz", like=model).params, expected, strict=True)
+    models = over(jax.tree.map(lambda leaf: np.stack([leaf, leaf]), {"model": model, "bias": np.int32(1)}))
+    run = sweep(lambda p: loss(p["model"]) + p["bias"], models, learning_rate=0.25, stop=None, max_steps=2)[1]
+    chex.assert_trees_all_equal(run.params, {"model": expected, "bias": 0.5})
+
+
+@pytest.fixture
+def nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax 0.12.12 fails to import on JAX 0.12.2.
+
+
+def _normed(nnx):
+    rngs = nnx.Rngs(0)
+    norm = nnx.BatchNorm(3, momentum=0.5, rngs=rngs)
+    return nnx.Sequential(norm, nnx.Dropout(0.3, rngs=rngs), nnx.Linear(3, 1, rngs=rngs))
+
+
+def _size(model):
+    return jnp.mean(model(INPUTS) ** 2)
+
+
+FEW_STEPS = {"learning_rate": 0.25, "stop": None, "max_steps": 2}
+
+
+def test_state_that_changes_in_args_is_refused(nnx):
+    def noisy(w, rngs):
+        return (w - jax.random.normal(rngs.noise())) ** 2
+
+    def averaged(w, teacher):
+        nnx.update(teacher, jax.tree.map(lambda leaf: (leaf + w) / 2, nnx.state(teacher)))
+        return w * _size(teacher)
+
+    def counted(w, count):
+        count.set_raw_value(count.get_value() + 1)
+        return w * count.get_value()
+
+    for fun in (noisy, jax.jit(noisy), jax.checkpoint(noisy), nnx.jit(noisy)):
+        with pytest.raises(TypeError, match=r"fun changes args.0.noise.count.*gdjax.keys"):
+            minimize(fun, 0.0, args=nnx.Rngs(noise=1), **FEW_STEPS)
+    with pytest.raises(TypeError, match=r"grad changes args.0.noise.count"):
+        minimize(lambda w, _: w**2, 0.0, grad=noisy, args=nnx.Rngs(noise=1), **FEW_STEPS)
+    with pytest.raises(TypeError, match=r"fun changes args.0.layers.0.mean.*\.eval\(\)"):
+        minimize(lambda w, teacher: w * _size(teacher), 0.0, args=_normed(nnx), **FEW_STEPS)
+    for fun, arg in [(averaged, nnx.Linear(3, 1, rngs=nnx.Rngs(0))), (counted, nnx.Variable(0))]:
+        with pytest.raises(TypeError, match=r"fun changes args.0"):
+            minimize(fun, 0.0, args=arg, **FEW_STEPS)
+
+    def with_state(w, rngs):
+        return noisy(w, rngs), rngs
+
+    assert minimize(with_state, 0.0, state=nnx.Rngs(noise=1), **FEW_STEPS).state.noise.count[...] == 2
+
+
+def test_a_numpy_generator_in_args_is_refused():
+    with pytest.raises(TypeError, match=r"fun changes args.0,.*gdjax.keys"):
+        minimize(lambda w, random: (w - random.normal()) ** 2, 0.0, args=np.random.default_rng(0), **FEW_STEPS)
+
+
+def test_a_frozen_module_in_args_is_a_constant(nnx):
+    teacher = _normed(nnx)
+    teacher.eval()
+    stack = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), teacher)
+    sizes = [
+        *(wrap(_size) for wrap in (lambda f: f, jax.jit, jax.checkpoint, nnx.jit, nnx.remat)),
+        lambda model: _size(jax.tree.map(lambda leaf, _: leaf, model, teacher)),
+    ]
+    over_layers = [
+        lambda stack: nnx.vmap(_size)(stack)[0],
+        lambda stack: nnx.scan(lambda _, model: _size(model), out_axes=nnx.Carry)(jnp.float32(0), stack),
+    ]
+    for size, arg in [(size, teacher) for size in sizes] + [(size, stack) for size in over_layers]:
+        result = minimize(lambda w, model, size=size: (w - size(model)) ** 2, 0.0, args=arg, **FEW_STEPS)
+        assert result.params == pytest.approx(0.75 * float(_size(teacher)), rel=1e-5)
+
+
+def test_state_that_changes_only_in_a_copy_is_refused(nnx):
+    def mapped(model):
+        return jax.vmap(lambda model, _: _size(model), (None, 0))(model, jnp.ones(2)).sum()
+
+    jitted = jax.jit(_size)
+    for fun in (jitted, jitted, jax.checkpoint(_size), nnx.jit(jax.checkpoint(_size)), mapped):
+        with pytest.raises(TypeError, match=r"fun changes x0.layers.0.mean only in a copy.*nnx.jit"):
+            minimize(fun, _normed(nnx), **FEW_STEPS)
+
+
+def test_modules_under_transformations_that_lose_nothing(nnx):
+    for wrap in (nnx.jit, nnx.remat):
+        norm = minimize(wrap(_size), _normed(nnx), **FEW_STEPS).params.layers[0]
+        np.testing.assert_allclose(norm.mean[...], 0.75 * INPUTS.mean(axis=0), rtol=1e-5)
+    frozen = _normed(nnx)
+    frozen.eval()
+    for model in (frozen, nnx.Linear(3, 1, rngs=nnx.Rngs(0))):
+        losses = [minimize(fun, model, **FEW_STEPS).loss for fun in (_size, jax.jit(_size), jax.checkpoint(_size))]
+        assert losses == pytest.approx([losses[0]] * 3, rel=1e-4)

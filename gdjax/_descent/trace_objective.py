@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import chex
 import jax
@@ -12,6 +12,7 @@ from chex import ArrayTree
 from jax import Array
 
 from gdjax._descent.loss import Loss, Value, cut_up
+from gdjax._descent.lost_state import Trees, refuse_lost_state
 from gdjax._descent.objective import Objective
 from gdjax._inputs.arrays import is_rows, refuse_masked
 from gdjax._inputs.data import Keys, Loader, Minibatches, Stream, is_stream
@@ -37,6 +38,8 @@ def trace_objective(
 
     def value(inputs: Leaves, params: Leaves, state: Leaves, draws: list[ArrayTree]) -> Value:
         arguments = unpack(inputs, params, state, draws)
+        if not aux_structures:  # One look is enough, however often this is traced.
+            _check_state(fun, grad, arguments, layout.takes_state, has_aux)
         loss, new_state, aux = read_returned(fun(*arguments), layout.takes_state, has_aux)
         aux_leaves, aux_structure = split(aux, is_numeric)
         aux_structures.append(aux_structure)
@@ -62,7 +65,7 @@ def trace_objective(
 
     sizes = [stream.size for stream in streams if isinstance(stream, Minibatches)]
     loss = trace_rows(sizes)
-    if (settled := layout.with_state_like(loss.outputs[1][1])) is not layout:
+    while (settled := layout.with_state_like(loss.outputs[1][1])) is not layout:
         layout = settled
         loss = trace_rows(sizes)
     whole_data = cut_up(loss, streams, trace_rows) if sizes else None
@@ -83,6 +86,31 @@ def take_args(args: tuple[object, ...], layout: Layout) -> tuple[Leaves, list[St
         return [*layout.trees(params, state, fixed), *jax.tree.unflatten(args_def, values)]
 
     return inputs, [jax.tree.map(fresh, part) for part in parts if is_stream(part)], unpack
+
+
+def _check_state(
+    fun: Callable[..., object],
+    grad: Callable[..., object] | None,
+    arguments: list[object],
+    takes_state: bool,
+    has_aux: bool,
+) -> None:
+    names = ("x0", "state") if takes_state else ("x0",)
+    carried, args = dict(zip(names, arguments, strict=False)), arguments[len(names) :]
+
+    def call_fun(trees: Trees) -> Trees:
+        returned = fun(*(trees[name] for name in names), *cast(list[object], trees["args"]))
+        return trees | {"state": read_returned(returned, takes_state, has_aux)[1]}
+
+    def call_grad(trees: Trees) -> Trees:
+        assert grad is not None
+        copies = jax.tree.map(lambda leaf: leaf, [carried[name] for name in names])  # Only `fun` advances these.
+        grad(*copies, *cast(list[object], trees["args"]))
+        return trees
+
+    refuse_lost_state("fun", call_fun, carried | {"args": args})
+    if grad is not None:
+        refuse_lost_state("grad", call_grad, {"args": args})
 
 
 def as_tuple(args: object) -> tuple[object, ...]:

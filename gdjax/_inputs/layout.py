@@ -20,6 +20,7 @@ from gdjax._tracing.trees import (
     Leaves,
     Structure,
     by_path,
+    common_type,
     example,
     is_array,
     is_key,
@@ -83,11 +84,11 @@ class Layout:
         return leaves
 
     def with_state_like(self, returned: Leaves) -> "Layout":
-        """The layout in which whole numbers of the state have the type that `fun` returns for them, such as float."""
+        """The layout whose state starts in types that also hold what `fun` returns for it. It may be `self`."""
 
         def promoted(old: Array, new: Array) -> Array:
-            is_lost = not jnp.issubdtype(old.dtype, jnp.inexact) and old.dtype != new.dtype
-            return with_values(old, values_of(old).astype(new.dtype)) if is_lost else old
+            dtype = common_type(example(old).dtype, new.dtype)
+            return old if dtype == example(old).dtype else with_values(old, values_of(old).astype(dtype))
 
         state = list(map(promoted, self.state, returned))
         return self if all(map(operator.is_, state, self.state)) else replace(self, state=state)
@@ -124,14 +125,19 @@ def lay_out(x0: object, state: object = None) -> tuple[Leaves, Layout]:
     is_model = any(is_key(a) or a.dtype not in (bool, np.uint32) for a in jax.tree.leaves(tree) if is_array(a))
     fixed_types = (bool, np.uint32) if is_model else (bool,)
 
-    def group(leaf: object, is_state: bool) -> int | None:
+    def group(leaf: object, is_state: bool, is_in_equinox: bool) -> int | None:
         if not is_array(leaf):
             return None
-        return 1 if is_state else 2 if is_key(leaf) or leaf.dtype in fixed_types else 0
+        if is_state:
+            return 1
+        if is_in_equinox:  # Equinox trains only floating-point arrays.
+            return 0 if jnp.issubdtype(leaf.dtype, jnp.inexact) else 2
+        return 2 if is_key(leaf) or leaf.dtype in fixed_types else 0
 
     trees = (tree,) if state is None else (tree, state)
     is_state = itertools.chain(models.carried_leaves(tree), itertools.repeat(True))
-    (params, carried, fixed), structure = partition_by(trees, list(map(group, jax.tree.leaves(trees), is_state)), 3)
+    groups = list(map(group, jax.tree.leaves(trees), is_state, models.equinox_leaves(trees)))
+    (params, carried, fixed), structure = partition_by(trees, groups, 3)
     if not any(example(leaf).size for leaf in params):
         raise TypeError(
             "x0 holds no numbers: give a number, an array, or a pytree of them. "
