@@ -157,7 +157,7 @@ class _OnPacks:
             new = list(map(jnp.asarray, split(new, is_numeric)[0]))
             self._types = _types_for(old, new)
             self.is_settled = self._types == [ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in old]
-            return _as_types(jax.tree.leaves(updates), x) + (_as_types(new, old) if self.is_settled else old)
+            return _to_add(jax.tree.leaves(updates), x, packing) + (_as_types(new, old) if self.is_settled else old)
 
         both = Packing(packing.packs + self._state_packing.packs)
         inputs = point.params + point.grad + state
@@ -176,6 +176,14 @@ def _types_for(old: Leaves, new: Leaves) -> list[ShapeDtypeStruct]:
             raise TypeError(f"optimizer turns a state of shape {before.shape} into one of {after.shape}: {mend}.")
         types.append(ShapeDtypeStruct(after.shape, common_type(before.dtype, after.dtype)))
     return types
+
+
+def _to_add(updates: Leaves, params: Leaves, packing: Packing) -> Leaves:
+    """Each update in the type in which optax adds it to its parameter. Those of one pack share the widest."""
+    with jax.numpy_dtype_promotion("standard"):
+        sums = [jnp.result_type(x, update) for x, update in zip(params, updates, strict=True)]
+    widest = [dtype for pack in packing.group(sums) for dtype in [functools.reduce(common_type, pack)] * len(pack)]
+    return _as_types(updates, [ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(params, widest, strict=True)])
 
 
 def _as_types(leaves: Leaves, types: Sequence[Array | ShapeDtypeStruct]) -> Leaves:
