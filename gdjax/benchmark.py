@@ -26,7 +26,7 @@ from gdjax._lowering.tile import take_apart
 from gdjax._results import analysis
 from gdjax._results.result import Outcome, Result
 from gdjax._results.runs import Sweep
-from gdjax._tracing.trees import Leaves
+from gdjax._tracing.trees import Leaves, cast_like
 
 T = TypeVar("T")
 _Difference = Callable[[np.ndarray, Leaves], float]
@@ -159,7 +159,7 @@ class _Loops:
             point, opt_state, _updates = moving
             updates, opt_state = problem.optimizer.update(objective, point, opt_state)
             params = objective.project(jax.tree.leaves(optax.apply_updates(point.params, updates)))
-            return objective.evaluate(params, point.next_state, point.step + 1), opt_state, updates
+            return objective.evaluate(params, point.next_state, point.step + 1), opt_state, cast_like(updates, params)
 
         moving, steps = (carry.point, carry.opt_state, carry.point.grad), self.max_steps - carry.point.step
         if objective.epoch == 1:

@@ -42,7 +42,7 @@ def step(problem: Problem, run: Run) -> Run:
     point = problem.objective.evaluate(*run.state.point.place)
     updates, opt_state = problem.optimizer.update(problem.objective, point, run.state.opt_state)
     # Reading every gradient would cost a tenth of a network's step. One that is not finite shows in the next loss.
-    is_finite = jnp.isfinite(point.loss) | problem.skips_bad_draws
+    is_finite = jnp.isfinite(problem.unmended(point).loss)
     params = problem.apply_updates(point.params, updates)
     moved = Evaluation(point.step + is_finite.astype(jnp.int32), params, point.loss, [], [], point.next_state, [])
     return run._replace(

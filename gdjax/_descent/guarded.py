@@ -35,10 +35,9 @@ def start(problem: Problem, x0: Leaves) -> tuple[Run, History | None]:
         cycle_snapshot=cycles.snapshot(state) if problem.can_cycle else None,
     )
     run = reviews.start(run) if problem.is_reviewed else run
-    if not problem.skips_bad_draws:
-        run = run.ended_if(~all_finite(point.grad), Cause.BAD_GRADIENT).ended_if(
-            ~all_finite(point.loss), Cause.BAD_LOSS
-        )
+    unmended = problem.unmended(point)
+    run = run.ended_if(~all_finite(unmended.grad), Cause.BAD_GRADIENT)
+    run = run.ended_if(~all_finite(unmended.loss), Cause.BAD_LOSS)
     run = run.ended_if(~all_finite((x0, point.params)), Cause.BAD_START)
     row = report.row(problem, _for_row(problem, point, jnp.bool_(True)))
     run = _observe(problem, run, row) if problem.is_monitored else run

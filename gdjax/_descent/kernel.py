@@ -7,7 +7,7 @@ from jax import Array
 
 from gdjax._descent.objective import Evaluation
 from gdjax._descent.problem import Problem
-from gdjax._tracing.trees import Leaves
+from gdjax._tracing.trees import Leaves, cast_like
 
 
 class State(NamedTuple):
@@ -26,5 +26,5 @@ def step(problem: Problem, state: State) -> State:
     updates, opt_state = problem.optimizer.update(problem.objective, state.point, state.opt_state)
     params = problem.apply_updates(state.point.params, updates)
     point = problem.objective.evaluate(params, state.point.next_state, state.point.step + 1)
-    stop_state, cause = problem.update_rule(state.stop_state, point, updates)
+    stop_state, cause = problem.update_rule(state.stop_state, point, cast_like(updates, params))
     return State(point, opt_state, stop_state, cause)

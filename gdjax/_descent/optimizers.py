@@ -7,7 +7,7 @@ from jax import Array
 
 from gdjax._descent.objective import Evaluation, Objective
 from gdjax._descent.quasinewton import self_tuning
-from gdjax._descent.tolerance import Mends, Tolerance
+from gdjax._descent.tolerance import Tolerance
 from gdjax._tracing.program import Program
 from gdjax._tracing.trees import Leaves, node, static
 
@@ -23,10 +23,6 @@ class Traits(NamedTuple):
     reads_params: bool = False  # The step depends on the parameters themselves, as weight decay does.
     tolerance: Tolerance = Tolerance()  # The gradients that are not finite, and of which it may make finite updates.
     counters: tuple[int, ...] = ()  # The places in its state that depend on nothing but the step number.
-
-    @property
-    def skips_non_finite(self) -> bool:
-        return self.tolerance.loss == Mends.NAN
 
 
 class Optimizer(Protocol):

@@ -12,7 +12,7 @@ from gdjax._descent.objective import Evaluation, Objective
 from gdjax._descent.optimizers import Optimizer
 from gdjax._descent.rules import Point, Rule
 from gdjax._descent.status import Cause
-from gdjax._tracing.norms import all_finite, norm
+from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import Leaves, node, static
 
 
@@ -72,16 +72,18 @@ class Problem:
         """Whether the rule sees the whole data only in reviews."""
         return self.has_minibatches and self.seeks_minimum and len(self.judges) == 1 and not self.keeps_best_loss
 
-    @property
-    def skips_bad_draws(self) -> bool:
-        return self.objective.is_noisy and self.optimizer.traits.skips_non_finite
+    def unmended(self, point: Evaluation) -> Evaluation:
+        """`point` without the values that are not finite and that the optimizer may mend."""
+        return self.optimizer.traits.tolerance.unmended(point, self.objective.is_noisy)
 
     def is_sound(self, point: Evaluation) -> Array:
         """Whether the run can go on from `point`."""
-        return all_finite(point.params) if self.skips_bad_draws else point.is_finite
+        return self.unmended(point).is_finite
 
     def apply_updates(self, params: Leaves, updates: Leaves) -> Leaves:
-        return self.objective.project([x + update for x, update in zip(params, updates, strict=True)])
+        # As in optax, an update of a wider type is added in that type, and only the sum is rounded.
+        pairs = zip(params, updates, strict=True)
+        return self.objective.project([(x.astype(update.dtype) + update).astype(x.dtype) for x, update in pairs])
 
     def view(self, point: Evaluation, updates: Leaves | None = None) -> Point:
         """`point` as rules see it, after a step by `updates`."""
