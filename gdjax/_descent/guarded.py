@@ -34,10 +34,9 @@ def start(problem: Problem, x0: Leaves) -> tuple[Run, History | None]:
         cycle_snapshot=cycles.snapshot(state) if problem.can_cycle else None,
     )
     run = reviews.start(run) if problem.is_reviewed else run
-    if not problem.skips_bad_draws:
-        run = run.ended_if(~all_finite(point.grad), Cause.BAD_GRADIENT).ended_if(
-            ~all_finite(point.loss), Cause.BAD_LOSS
-        )
+    unmended = problem.unmended(point)
+    run = run.ended_if(~all_finite(unmended.grad), Cause.BAD_GRADIENT)
+    run = run.ended_if(~all_finite(unmended.loss), Cause.BAD_LOSS)
     run = run.ended_if(~all_finite((x0, point.params)), Cause.BAD_START)
     # No batch has led to the first row, so it shows the one that comes next.
     row = report.row(problem, problem.objective.evaluate(*point.place) if problem.has_batch_rows else point)
@@ -48,7 +47,7 @@ def start(problem: Problem, x0: Leaves) -> tuple[Run, History | None]:
 def _start_unseen(problem: Problem, x0: Leaves) -> State:
     """Start without a pass over the data. A start that is not finite there comes to light in the first epoch."""
     point = problem.objective.blank(*problem.objective.first_place(x0))
-    opt_state = problem.optimizer.init(problem.objective, point.params)
+    opt_state = problem.optimizer.init(point.params)
     return State(point, opt_state, problem.start_rule(point)[0], jnp.int32(Cause.RUNNING))
 
 

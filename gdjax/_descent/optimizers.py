@@ -7,6 +7,7 @@ from jax import Array
 
 from gdjax._descent.objective import Evaluation, Objective
 from gdjax._descent.quasinewton import self_tuning
+from gdjax._descent.tolerance import Tolerance
 from gdjax._tracing.program import Program
 from gdjax._tracing.trees import Leaves, node, static
 
@@ -20,7 +21,7 @@ class Traits(NamedTuple):
     may_freeze: bool = False  # It may move some parameters and never others.
     has_schedule: bool = False
     reads_params: bool = False  # The step depends on the parameters themselves, as weight decay does.
-    skips_non_finite: bool = False  # It stands still where the gradient is not finite.
+    tolerance: Tolerance = Tolerance()  # The gradients that are not finite, and of which it may make finite updates.
     counters: tuple[int, ...] = ()  # The places in its state that depend on nothing but the step number.
 
 
@@ -28,10 +29,10 @@ class Optimizer(Protocol):
     @property
     def traits(self) -> Traits: ...
 
-    def init(self, objective: Objective, params: Leaves) -> Leaves: ...
+    def init(self, params: Leaves) -> Leaves: ...
 
-    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
-        """What to add to the parameters, and the new state."""
+    def update(self, objective: Objective | None, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+        """What to add to the parameters, and the new state. Only one that searches needs the objective."""
 
 
 @node
@@ -48,10 +49,10 @@ class Descent:
             may_pause=has_schedule, reads_step=has_schedule, has_schedule=has_schedule, may_freeze=len(self.rates) > 1
         )
 
-    def init(self, objective: Objective, params: Leaves) -> Leaves:
+    def init(self, params: Leaves) -> Leaves:
         return []
 
-    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+    def update(self, objective: Objective | None, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
         rates = [-(rate(point.step) if isinstance(rate, Program) else rate) for rate in self.rates]
         return [rates[i].astype(g.dtype) * g.conj() for i, g in zip(self.owners, point.grad, strict=True)], state
 
@@ -62,10 +63,11 @@ class SelfTuning:
 
     traits = Traits(searches=True)
 
-    def init(self, objective: Objective, params: Leaves) -> Leaves:
+    def init(self, params: Leaves) -> Leaves:
         return jax.tree.leaves(self_tuning().init(params))
 
-    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+    def update(self, objective: Objective | None, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+        assert objective is not None
         rule = self_tuning(objective.projection)
         tree = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(rule.init, point.params)), state)
         downhill, value_fn = [g.conj() for g in point.grad], objective.value_fn(point)
@@ -81,12 +83,11 @@ class Optax:
     update_program: Program[tuple[Leaves, Leaves]]
     traits: Traits = static()
 
-    def init(self, objective: Objective, params: Leaves) -> Leaves:
+    def init(self, params: Leaves) -> Leaves:
         return self.init_program(params)
 
-    def update(self, objective: Objective, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+    def update(self, objective: Objective | None, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
         point = point._replace(aux=[], next_state=[])
-        count = len(self.update_program.code.jaxpr.invars) - len(
-            jax.tree.leaves((self.update_program.bound, state, point))
-        )
-        return self.update_program(state, jax.tree.leaves(objective) if self.traits.searches else [0] * count, point)
+        if self.traits.searches:
+            return self.update_program(state, jax.tree.leaves(objective), point)
+        return self.update_program(state, point._replace(model_state=[]))

@@ -169,7 +169,7 @@ def _evidence(problem: Problem, run: Run, last: Evaluation, previous_loss: Array
     evidence["has_schedule"] = jnp.bool_(traits.has_schedule)
     evidence["searches"], evidence["decays"] = jnp.bool_(traits.searches), jnp.bool_(False)
     if traits.reads_params:
-        state = problem.optimizer.init(problem.objective, last.params)
+        state = problem.optimizer.init(last.params)
         state = [run.state.opt_state[i] if i in traits.counters else leaf for i, leaf in enumerate(state)]
         updates, _ = problem.optimizer.update(problem.objective, last._replace(grad=zeros_like(last.grad)), state)
         evidence["decays"] = norm(updates, 1) > 0

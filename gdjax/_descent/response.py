@@ -90,7 +90,7 @@ def _updates(optimizer: Optimizer, params: Leaves, saved: Leaves, steps_taken: A
         return state, _summary(updates)
 
     probes = jnp.arange(len(_SIZES)), jnp.array(_SIZES), jnp.array(_SHARES, jnp.float32)
-    return lax.scan(probe, optimizer.init(None, params), probes)[1]
+    return lax.scan(probe, optimizer.init(params), probes)[1]
 
 
 def _projections(projection: Program[Leaves], params: Leaves) -> Array:
