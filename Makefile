@@ -2,19 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = JAX_PLATFORMS=cpu $(BIN)/pytest -q -n auto --maxprocesses 4
 
 # `make gpu` installs nothing, so that it works with no network.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 # XLA's GPU compiler has an environment of its own, since it must match its JAX exactly.
 PLAN = .venv-gpu-plan
 
-.PHONY: demo test lint bench gpu gpu-plan
+.PHONY: demo test test-slow lint bench gpu gpu-plan
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev
-	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n auto --maxprocesses 4 $(TESTS)
+	$(PYTEST) -m "not slow" $(TESTS)
+
+test-slow: $(VENV)/dev
+	$(PYTEST) -m slow $(TESTS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

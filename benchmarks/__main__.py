@@ -44,7 +44,7 @@ def contenders(work: Workload, optimizer: str, with_solvers: bool = True) -> dic
 def agreement(work: Workload, runs: Any, steps: Any, params: Any) -> float:
     """The share of gdjax's runs that a rival ends alike: as converged or not, and if so in as many steps."""
     losses = jax.vmap(lambda x: work.fun(x, *work.data))(params)
-    has_converged = (np.asarray(steps) < work.budget) & (np.asarray(losses) <= runs.evidence["start_loss"].ravel())
+    has_converged = (np.asarray(steps) < work.budget) & (np.asarray(losses) <= runs.evidence.start_loss.ravel())
     is_alike = np.isclose(steps, runs.steps.ravel(), rtol=0.05, atol=2) & np.isclose(
         losses, runs.loss.ravel(), 1e-2, 1e-3
     )

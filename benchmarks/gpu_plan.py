@@ -14,9 +14,8 @@ import optax
 
 import gdjax
 from benchmarks import h100, networks, rivals, workloads
-from gdjax._api.options import Options
-from gdjax._api.prepare import prepare
-from gdjax._descent import guarded
+from gdjax._build.build import build
+from gdjax._build.options import Options
 from gdjax._engine.group import Group
 from gdjax._engine.machine import Machine
 from gdjax._tracing.trees import byte_count, example
@@ -40,8 +39,8 @@ def plan_of_gdjax(fun: Callable[..., Any], x0: Any, **options: Any) -> Plan:
     machine = Machine(None, may_share=False)
     machine.platform, machine.workers, machine.free_bytes = "gpu", 1, lambda: h100.MEMORY_BYTES * 3 // 4
     started = time.perf_counter()
-    group = Group(prepare(Options.of(gdjax.sweep, fun, x0, **options), True, "gpu"), 0, machine)
-    plan, period = group.plan, guarded.sync_period(group.problem) or (CHUNK if group.plan.window else 32)
+    group = Group(build(Options.of(gdjax.sweep, fun, x0, **options), True, "gpu"), 0, machine, False, False)
+    plan, period = group.plan, group.solver.cadence.sync_period or (CHUNK if group.plan.window else 32)
     program = group.programs.trace("advance", plan, h100.device()).lower().compile(h100.OPTIONS)
     seconds, passes = time.perf_counter() - started, (max(CHUNK // period, 1), -(-period // plan.block))
     kernels, waits = (count / (passes[0] * period * plan.tiles) for count in h100.launches(program, passes))
@@ -49,7 +48,7 @@ def plan_of_gdjax(fun: Callable[..., Any], x0: Any, **options: Any) -> Plan:
     # A state that XLA does not update in place, or that waits on the host, is copied in every chunk.
     moves_state = group.spills or program.memory_analysis().alias_size_in_bytes < 0.9 * byte_count(run)
     state, data = byte_count(run) * group.spills, plan.capacity * group.swept_bytes * (not group.keeps_swept_data)
-    to_host, from_host = byte_count((progress, rows)) + state, byte_count(run.state.cause) + state + data
+    to_host, from_host = byte_count((progress, rows)) + state, byte_count(run.run.cause) + state + data
     return Plan(kernels, waits, plan.capacity, seconds, to_host, from_host, moves_state)
 
 

@@ -1,19 +1,19 @@
 """Gradient descent on JAX: fast sweeps, and verdicts that can be trusted."""
 
 from gdjax import benchmark, plot, steps, stop
-from gdjax._api.concat import concat
 from gdjax._api.entry import load, maximize, minimize, sweep
 from gdjax._api.sharpness import sharpness
-from gdjax._api.tune import tune
-from gdjax._descent.history import History, Record
-from gdjax._descent.status import Status
-from gdjax._engine.prune import Halving
+from gdjax._build.pruning import Halving
 from gdjax._inputs.axes import over
 from gdjax._inputs.data import keys, minibatches
 from gdjax._inputs.loaders import stream
 from gdjax._results.result import Interrupted, Result
 from gdjax._results.runs import Sweep
 from gdjax._results.version import __version__ as __version__
+from gdjax._solver.history import History, Record
+from gdjax._solver.status import Status
+from gdjax._study.concat import concat
+from gdjax._study.tune import tune
 
 __all__ = [
     "Halving",

@@ -13,19 +13,19 @@ from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._api import entry
-from gdjax._api.options import Options
-from gdjax._api.prepare import prepare
 from gdjax._api.solve import solve
-from gdjax._descent import epochs
-from gdjax._descent.objective import Evaluation
-from gdjax._descent.problem import Problem
-from gdjax._engine.job import Job
+from gdjax._build.build import build
+from gdjax._build.job import Job
+from gdjax._build.options import Options
 from gdjax._engine.machine import default_platform
 from gdjax._lowering import compiled
 from gdjax._lowering.tile import take_apart
 from gdjax._results import analysis
-from gdjax._results.result import Outcome, Result
+from gdjax._results.outcome import Outcome
+from gdjax._results.result import Result
 from gdjax._results.runs import Sweep
+from gdjax._solver.objective import Evaluation
+from gdjax._solver.solver import Solver
 from gdjax._tracing.trees import Leaves, cast_like
 
 T = TypeVar("T")
@@ -75,19 +75,23 @@ def against_optax(fun: Callable[..., object], x0: object, **options: object) -> 
     call = Options.of(entry.sweep, fun, x0, **options)
     if call.learning_rate is None and call.optimizer is None:
         raise ValueError("against_optax needs a learning_rate or an optimizer for optax to use.")
-    job = prepare(replace(call, optimizer=call.optimizer or optax.sgd), True, default_platform(), packs=False)
+    job = build(
+        replace(call, optimizer=call.optimizer or optax.sgd), True, default_platform(), packs=False, may_freeze=()
+    )
     kind: type[Outcome] = Sweep if job.grid.shape else Result
     compiled.programs.cache_clear()
     result, compile_time, run_time = _timed(lambda: solve(kind, call))
     ours = Timing(compile_time, run_time, int(np.sum(result.steps, dtype=np.int64)), 0.0)
     answers = analysis.as_rows(result.params, job.grid.size)
-    is_fair = np.ravel(analysis.scores(result) <= result.evidence["start_loss"] * result.sign)
+    # On batches, the start's loss is only that of the first one, so it gets some room.
+    start = result.evidence.start_loss * result.sign
+    is_fair = np.ravel(analysis.scores(result) <= start + 100 * np.abs(start) * (result.evidence.batches is not None))
 
     def difference(lanes: np.ndarray, params: Leaves) -> float:
         gaps = np.abs(analysis.as_rows(params, len(lanes)) - answers[lanes])[is_fair[lanes]]
         return float(gaps.max()) if gaps.size else np.nan
 
-    loops = [_Loops(job, index) for index in range(len(job.problems))]
+    loops = [_Loops(job, index) for index in range(len(job.solvers))]
     rows = [
         [loop.compiled(difference) for loop in loops],
         [loop.in_python(difference, np.ravel(result.steps), _PYTHON_SECONDS / len(loops)) for loop in loops],
@@ -107,15 +111,16 @@ class _Loops:
 
     def __init__(self, job: Job, index: int) -> None:
         self.max_steps, self.lanes = job.max_steps, job.lanes(index)
-        self.definition, per_lane, shared = take_apart(job.problems[index])
-        self.shared = jax.device_put(shared)
+        self.definition, per_lane, shared = take_apart(job.solvers[index])
+        self.shared, cadence = jax.device_put(shared), job.solvers[index].cadence
+        self._is_lazy = cadence.batches > 0 and not cadence.judges_epochs
         self.inputs = job.grid.by_lane(per_lane, self.lanes), job.grid.by_lane(job.x0, self.lanes)
 
     def compiled(self, difference: _Difference) -> Timing:
         def run(shared: Leaves, per_lane: Leaves, x0: Leaves) -> tuple[Array, Leaves]:
-            problem = self.definition.fill(per_lane, shared)
+            solver = self.definition.fill(per_lane, shared)
             point = lax.while_loop(
-                lambda carry: carry.goes_on, lambda carry: self._step(problem, carry), self._start(problem, x0)
+                lambda carry: carry.goes_on, lambda carry: self._step(solver, carry), self._start(solver, x0)
             ).point
             return point.step, point.params
 
@@ -151,13 +156,13 @@ class _Loops:
             gaps.append(difference(self.lanes[index : index + 1], carry.point.params))
         return Timing(compile_time, time.perf_counter() - began, taken, _largest(gaps))
 
-    def _step(self, problem: Problem, carry: _Carry) -> _Carry:
+    def _step(self, solver: Solver, carry: _Carry) -> _Carry:
         """Up to the next point that the rule may judge: one step, or an epoch of minibatches."""
-        objective = problem.objective
+        objective = solver.problem.objective
 
         def one(_: int, moving: tuple[Evaluation, Leaves, Leaves]) -> tuple[Evaluation, Leaves, Leaves]:
             point, opt_state, _updates = moving
-            updates, opt_state = problem.optimizer.update(objective, point, opt_state)
+            updates, opt_state = solver.problem.optimizer.update(objective, point, opt_state)
             params = objective.project(jax.tree.leaves(optax.apply_updates(point.params, updates)))
             return objective.evaluate(params, point.next_state, point.step + 1), opt_state, cast_like(updates, params)
 
@@ -166,24 +171,22 @@ class _Loops:
             point, opt_state, updates = one(0, moving)
         else:
             point, opt_state, updates = lax.fori_loop(0, jnp.minimum(objective.epoch, steps), one, moving)
-        stop_state, cause = problem.update_rule(carry.stop_state, _judged(problem, point), updates)
-        return _Carry(point, opt_state, stop_state, self._goes_on(problem, point, cause))
+        stop_state, cause = solver.problem.update_rule(carry.stop_state, _judged(solver, point), updates)
+        return _Carry(point, opt_state, stop_state, self._goes_on(point, cause))
 
-    def _start(self, problem: Problem, x0: Leaves) -> _Carry:
-        point = problem.objective.evaluate(*problem.objective.first_place(x0))
-        stop_state, cause = problem.start_rule(_judged(problem, point))
-        opt_state = problem.optimizer.init(point.params)
-        return _Carry(point, opt_state, stop_state, self._goes_on(problem, point, cause))
+    def _start(self, solver: Solver, x0: Leaves) -> _Carry:
+        point = solver.problem.objective.evaluate(*solver.problem.objective.first_place(x0))
+        run = solver.problem.start(_judged(solver, point), x0)
+        return _Carry(point, run.opt_state, run.stop_state, self._goes_on(point, run.cause))
 
-    def _goes_on(self, problem: Problem, point: Evaluation, cause: Array) -> Array:
-        return (point.step < self.max_steps) & jnp.isfinite(point.loss) & ((cause == 0) | problem.is_lazy)
+    def _goes_on(self, point: Evaluation, cause: Array) -> Array:
+        """On minibatches, a rule that waits for a review has seen only one batch, which ends nothing."""
+        return (point.step < self.max_steps) & jnp.isfinite(point.loss) & ((cause == 0) | self._is_lazy)
 
 
-def _judged(problem: Problem, point: Evaluation) -> Evaluation:
+def _judged(solver: Solver, point: Evaluation) -> Evaluation:
     """The loops pass over the whole data only where gdjax must too."""
-    if problem.has_minibatches and epochs.judges_every_epoch(problem):
-        return problem.objective.evaluate_whole(*point.place)
-    return point
+    return solver.problem.objective.evaluate_whole(*point.place) if solver.cadence.judges_epochs else point
 
 
 def _timed(call: Callable[[], T]) -> tuple[T, float, float]:

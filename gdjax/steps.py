@@ -9,9 +9,9 @@ import optax
 from chex import ArrayTree, Numeric
 from jax import Array, lax
 
-from gdjax._descent.linesearch import Guard, first_rate
-from gdjax._descent.quasinewton import self_tuning
 from gdjax._inputs import checks
+from gdjax._solver.linesearch import Guard, first_rate
+from gdjax._solver.quasinewton import self_tuning
 from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import as_real_vector, select
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from chex import Numeric
 
-from gdjax._descent import criteria
-from gdjax._descent.rules import Check, Point, Rule
 from gdjax._inputs import checks
 from gdjax._inputs.axes import Over
+from gdjax._solver import criteria
+from gdjax._solver.rules import Check, Point, Rule
 
 __all__ = [
     "Check",

@@ -41,3 +41,17 @@ def no_compilation():
         assert not [event for event in _events if "backend_compile" in event]
 
     return guard
+
+
+@pytest.fixture
+def compiled_programs(monkeypatch):
+    """For each program that gdjax compiles, its text before and after XLA has worked on it."""
+    programs, compile_ = [], jax.stages.Lowered.compile
+
+    def spy(lowered, *options):
+        program = compile_(lowered, *options)
+        programs.append((lowered.as_text(), program.as_text()))
+        return program
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", spy)
+    return programs

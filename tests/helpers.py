@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gdjax._api import listeners
+from gdjax._api import snapshots
 from gdjax._engine.chunks import ChunkSizer
 from gdjax._lowering import strategy
 
@@ -72,7 +72,7 @@ def engine(platform="cpu", chunk=None, **overrides):
     with (
         mock.patch.object(strategy, "choose", forced),
         mock.patch.object(ChunkSizer, "length", length),
-        mock.patch.object(listeners, "_CHEAP_SECONDS", np.inf),  # No callback is skipped on a slow machine.
+        mock.patch.object(snapshots, "_CHEAP_SECONDS", np.inf),  # No callback is skipped on a slow machine.
         mock.patch.multiple(
             "gdjax._engine.group", _BYTE_SECONDS=0, _COMPILE_SECONDS=0
         ),  # Lanes move whenever they can.

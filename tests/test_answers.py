@@ -109,6 +109,7 @@ def test_sharpness_of_the_line_fit():
 
 
 @pytest.mark.parametrize("shift", [0, -30])
+@pytest.mark.slow
 def test_sharpness_equals_the_dense_hessian(x64, shift):
     random = np.random.default_rng(0)
     inputs, params = random.normal(size=(30, 8)), {"a": random.normal(size=(8, 20)), "b": random.normal(size=20)}

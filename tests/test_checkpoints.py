@@ -10,7 +10,7 @@ import pytest
 
 import gdjax
 from gdjax import Status, minimize, sweep
-from gdjax._api import listeners
+from gdjax._resume import autosave
 from tests.helpers import engine, line_fit, start_python
 
 JOB = """
@@ -68,7 +68,7 @@ def test_a_full_disk_leaves_the_earlier_file_and_loses_no_work(tmp_path, monkeyp
 
     _call(checkpoint=tmp_path / "f", max_steps=10)
     monkeypatch.setattr(np, "savez", full)
-    monkeypatch.setattr(listeners, "_FIRST_SAVE", 0)
+    monkeypatch.setattr(autosave, "_FIRST_SAVE", 0)
     with engine(chunk=5), pytest.raises(OSError, match="No space") as caught:
         _call(checkpoint=tmp_path / "f")
     assert caught.value.result.steps.min() == 15 and gdjax.load(tmp_path / "f").steps.min() == 10

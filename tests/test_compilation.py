@@ -49,6 +49,7 @@ def _through_a_callback(value):
         _through_a_callback,
     ],
 )
+@pytest.mark.slow
 def test_captured_values_are_never_stale(make):
     assert [float(minimize(make(value), 0, learning_rate=0.5).params) for value in (1.0, 2.0)] == [1, 2]
 
@@ -66,6 +67,7 @@ def _across_an_edit_and_a_change_of_precision(solve, centre):
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.cond(x < 99, jax.jit(f), bowl, x)]
 )
+@pytest.mark.slow
 def test_a_captured_array_may_be_edited_in_place(wrap, shape):
     centre = np.ones(shape)
 
@@ -153,6 +155,7 @@ def test_the_cache_keeps_no_data_alive(wrap):
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_by_problems_whatever_their_widths(monkeypatch, no_compilation):
     made = []
     cache = functools.lru_cache(2)(lambda signature: made.append(compiled.Programs(signature)) or made[-1])

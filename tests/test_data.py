@@ -119,6 +119,7 @@ def test_less_than_an_epoch_passes_over_no_more_than_it_trains_on(steps, batches
 
 
 @pytest.mark.parametrize("strategy", [{}, {"platform": "gpu"}, {"width": 1}], ids=str)
+@pytest.mark.slow
 def test_runs_that_wait_for_a_check_equal_their_single_runs(strategy):
     def solve(call, rate):
         stream = gdjax.minibatches(np.full(20, 3.0), 3, KEY)
@@ -143,6 +144,7 @@ def _first_epoch(stream):
 
 @pytest.mark.parametrize("rows", [40, 43])
 @pytest.mark.parametrize("reduce", [jnp.mean, jnp.sum, lambda errors: jnp.sqrt(errors.mean()) + 3 / len(errors)])
+@pytest.mark.slow
 def test_the_loss_is_the_mean_over_batches_by_their_rows(x64, standard_promotion, rows, reduce):
     stream = gdjax.minibatches(np.random.default_rng(0).normal(size=(rows, 3)), 8, KEY)
 

@@ -57,6 +57,7 @@ def test_given_gradient_replaces_autodiff(solve, sign, rate):
 @pytest.mark.parametrize(
     "options", [{"learning_rate": 0.25}, {}, {"optimizer": optax.sgd(0.25)}, {"optimizer": optax.lbfgs()}]
 )
+@pytest.mark.slow
 def test_complex_parameters(standard_promotion, options):
     target = jnp.array([1 + 2j, -3j])
     result = minimize(lambda z: jnp.sum(jnp.real((z - target) * jnp.conj(z - target))), [0j, 1], **options)

@@ -172,6 +172,7 @@ def check(name, dtype, seed):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("name", WAYS)
+@pytest.mark.slow
 def test_a_random_objective_takes_the_steps_of_optax(name, dtype):
     check(name, dtype, seed=0)
 
@@ -206,6 +207,7 @@ def test_a_long_sum_in_half_precision_keeps_growing():
         ("under jit", "unsafe_rbg", "keys"),
     ],
 )
+@pytest.mark.slow
 def test_each_lane_draws_from_its_own_key(name, kind, source):
     def noisy(w, key):
         return (w - lax.scan(lambda _, key: (None, jax.random.normal(key)), None, jax.random.split(key))[1].sum()) ** 2

@@ -17,6 +17,7 @@ TIGHT = stop.grad_norm(1e-11)
 
 
 @pytest.mark.parametrize("transform", [jax.jacrev, jax.jacfwd, lambda f: jax.jit(jax.jacrev(f))])
+@pytest.mark.slow
 def test_implicit_ridge_by_args_and_captured_values(transform):
     def fitted(inputs):
         penalty, y = inputs
@@ -35,6 +36,7 @@ def test_implicit_ridge_by_args_and_captured_values(transform):
 
 
 @pytest.mark.parametrize("project", [optax.projections.projection_non_negative, optax.projections.projection_l2_ball])
+@pytest.mark.slow
 def test_implicit_under_projection(standard_promotion, project):
     @jax.jit
     def fitted(target):
@@ -60,6 +62,7 @@ def test_implicit_with_complex_parameters(standard_promotion):
     assert jax.grad(fitted)(3.0) == approx(1)
 
 
+@pytest.mark.slow
 def test_no_derivative_passes_for_right_where_it_is_not():
     def fitted(centre, rate, field):
         return getattr(
@@ -72,6 +75,7 @@ def test_no_derivative_passes_for_right_where_it_is_not():
 
 
 @pytest.mark.parametrize("project", [None, lambda x: jnp.maximum(x, 0)])
+@pytest.mark.slow
 def test_a_singular_hessian_still_gives_the_loss_its_derivative(project):
     def lowest(a):
         options = {"project": project, "stop": TIGHT, "differentiate": "implicit"}
@@ -87,6 +91,7 @@ def test_second_derivatives_of_the_loss():
     assert jax.jit(jax.hessian(lowest))(1.0) == approx(-2.25)
 
 
+@pytest.mark.slow
 def test_implicit_by_a_bound_too_large_to_feel_the_gradient():
     def highest(bound):
         result = maximize(jnp.log, 1, project=lambda x: jnp.clip(x, 1, bound), differentiate="implicit")
@@ -96,6 +101,7 @@ def test_implicit_by_a_bound_too_large_to_feel_the_gradient():
         assert jax.jit(jax.jacrev(highest))(1e4) == approx((1, 1e-4))
 
 
+@pytest.mark.slow
 def test_implicit_under_vmap_with_a_projection_that_branches(standard_promotion):
     def first(centre):
         options = {"project": optax.projections.projection_l1_ball, "learning_rate": 0.5, "differentiate": "implicit"}
@@ -117,6 +123,7 @@ def test_implicit_by_the_constraint():
 
 
 @pytest.mark.parametrize("project", [None, lambda x: jnp.clip(x, 0, 10)])
+@pytest.mark.slow
 def test_badly_scaled_parameters_keep_their_derivatives_in_float32(project):
     def solution(centre, weights):
         options = {"project": project, "differentiate": "implicit"}
@@ -146,6 +153,7 @@ def test_unrolled_by_rate_start_and_args(rule, taken):
     assert jax.grad(end, (0, 1, 2))(0.1, 3.0, 1.0) == approx(expected)
 
 
+@pytest.mark.slow
 def test_unrolled_through_an_optimizer_and_a_projection():
     @jax.jit
     def end(rate, momentum):
@@ -157,6 +165,7 @@ def test_unrolled_through_an_optimizer_and_a_projection():
     check_grads(end, (1e-3, 0.5), order=1, eps=1e-7)
 
 
+@pytest.mark.slow
 def test_unrolled_memory_grows_with_the_root_of_the_steps():
     def memory(steps):
         def loss(rate):
@@ -173,6 +182,7 @@ def test_unrolled_memory_grows_with_the_root_of_the_steps():
     assert memory(10_000) < 12 * memory(100)
 
 
+@pytest.mark.slow
 def test_with_neither_only_forward_mode_works():
     def end(rate):
         return minimize(bowl, 1, learning_rate=rate, max_steps=3).params

@@ -56,6 +56,7 @@ def _check(fun, lanes, shared=()):
 
 @settings(max_examples=20)
 @given(layers=st.lists(st.sampled_from(LAYERS), min_size=1, max_size=5), seed=st.integers(0, 99))
+@pytest.mark.slow
 def test_random_objectives_also_at_nan_and_inf(x64, layers, seed):
     def fun(x):
         for layer in layers:
@@ -71,6 +72,7 @@ def test_random_objectives_also_at_nan_and_inf(x64, layers, seed):
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize("product", ["ij,jk->ik", "ji,jk->ki", "ij,kj->ik", "ij,ij->i"])
 @pytest.mark.parametrize("order", [(0, 1), (1, 0), (1, 1)])
+@pytest.mark.slow
 def test_large_products_in_every_orientation(x64, width, product, order):
     def fun(x, data):
         return jnp.sum(jnp.tanh(jnp.einsum(product, *((data, x)[i] for i in order))) ** 3)

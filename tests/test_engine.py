@@ -34,6 +34,7 @@ STRATEGIES = [
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 @settings(max_examples=4)
 @given(seed=st.integers(0, 99), chunk=st.sampled_from([1, 7, 32, 1000]), budget=st.integers(0, 200))
+@pytest.mark.slow
 def test_a_lane_equals_its_single_run(x64, standard_promotion, optimizer, strategy, seed, chunk, budget):
     starts, rates = np.random.default_rng(seed).uniform(-4, 4, (3, 2)), [0, 2e-3, 1e-2, 0.5]
     rule = stop.grad_norm(1e-3) | stop.loss_delta(1e-9, patience=40)
@@ -75,6 +76,7 @@ def test_converged_means_that_a_fresh_gradient_meets_the_tolerance(x64, seed, to
     ],
 )
 @pytest.mark.parametrize("lanes", [1, 70])
+@pytest.mark.slow
 def test_other_operations_equal_plain_vmap(x64, fun, lanes):
     starts = np.random.default_rng(0).normal(size=(lanes, 4))
     runs = sweep(fun, over(starts), learning_rate=1e-3, stop=None, max_steps=3)
@@ -110,7 +112,7 @@ def test_states_stay_on_the_device_until_someone_reads_them(monkeypatch):
     fetch, advance, fetched, donated = Batch.fetch, Group.advance, [], []
 
     def spy(group, batch, *clock):
-        (params,) = batch.run.state.point.params
+        (params,) = batch.state.run.point.params
         advance(group, batch, *clock)
         donated.append(params.is_deleted())
 

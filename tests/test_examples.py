@@ -1,6 +1,5 @@
 """The examples, and the code in the manual. Those that train a network must match the library's own loop."""
 
-import doctest
 import itertools
 import re
 import runpy
@@ -16,6 +15,7 @@ from flax.training.train_state import TrainState
 from pytest import approx
 
 import gdjax
+from benchmarks import scripts
 from tests.helpers import PAGES, ROOT
 
 EXPECTED = {
@@ -29,6 +29,7 @@ EXPECTED = {
     "fractal": ["DIVERGED"],
     "himmelblau": ["( 3.000,  2.000)", "(-2.805,  3.131)", "(-3.779, -3.283)", "( 3.584, -1.848)"],
     "line_fit": ["CONVERGED after 4,035 steps", "[0.515833, 0.969922]"],
+    "minilm": ["lora: Sweep of 4 runs", "full: Sweep of 4 runs"],
     "optimizers": ["optimizer=momentum"],
     "mup": ["standard, width 512", "muP, width 512"],
     "parabola": ["CONVERGED after 204 steps"],
@@ -38,6 +39,7 @@ EXPECTED = {
     "transformer": ["3 MAX_STEPS"],
     "tuned_optimizers": ["Muon: rate"],
 }
+NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?(?:e[+-]\d+)?")
 CODE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
 
@@ -75,7 +77,8 @@ def _transformer_matches_flax(example):
     step = jax.jit(lambda state, batch: state.apply_gradients(grads=jax.grad(example.loss)(state.params, batch)))
     for batch in itertools.islice(batches, example.STEPS):
         state = step(state, batch)
-    assert example.runs.loss[1] == approx(float(jax.jit(example.loss)(state.params, next(batches))), rel=0.01)
+    unseen = [jax.jit(example.loss)(state.params, batch) for batch in itertools.islice(batches, example.STEPS // 10)]
+    assert example.runs.loss[1] == approx(np.mean(unseen), rel=0.01)
 
 
 def _sharpness_matches_the_hessian(example):
@@ -88,7 +91,16 @@ def _sharpness_matches_the_hessian(example):
     )
 
 
+def _minilm_matches_its_loop(example):
+    """The encoder's own weights must be at work, or the new nouns could not be told apart."""
+    for method, runs in example.results.items():
+        assert runs.best().metrics["accuracy"] > 0.85 and sum(run.params is not None for run in runs) == 1
+        assert gdjax.load(f"minilm-{method}.npz").best().loss == runs.best().loss
+    assert example.results["lora"].best().metrics["val"] == approx(scripts.by_hand("lora"), rel=0.05)
+
+
 CHECKS = {
+    "minilm": _minilm_matches_its_loop,
     "cnn": _cnn_matches_flax,
     "transformer": _transformer_matches_flax,
     "edge_of_stability": _sharpness_matches_the_hessian,
@@ -96,6 +108,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_example(path, capsys, monkeypatch):
     monkeypatch.syspath_prepend(path.parent)
     names = runpy.run_path(str(path), run_name="__main__")
@@ -106,10 +119,18 @@ def test_example(path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_code_in_the_manual(page, capsys):
-    """A page's blocks run as one script. Shown output must match but for its digits, which rounding may change."""
-    names, flags = {}, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    """A page's blocks run as one script. Shown numbers must match to 5%, since rounding may move a step or a rate."""
+    names = {}
     for code, shown in CODE.findall(page.read_text()):
         exec(code, names)
-        output, pattern = capsys.readouterr().out, re.sub(r"\d[\d.,e+-]*", "...", shown) or "..."
-        assert doctest.OutputChecker().check_output(pattern, output, flags), output
+        output = capsys.readouterr().out
+        pattern = NUMBER.sub("#", " ".join(shown.split()))
+        pattern = re.escape(pattern).replace(r"\.\.\.", ".*?").replace(r"\#", f"({NUMBER.pattern})")
+        found = re.fullmatch(pattern or ".*", " ".join(output.split()))
+        assert found and _floats(found.groups()) == approx(_floats(NUMBER.findall(shown)), rel=0.05), output
+
+
+def _floats(texts):
+    return [float(text.replace(",", "")) for text in texts]

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import gdjax
 from gdjax import Record, over, stop, sweep
 from gdjax._api import entry
-from gdjax._api.options import Options
-from gdjax._api.prepare import prepare
+from gdjax._build.build import build
+from gdjax._build.options import Options
 from gdjax._engine.group import Group
 from gdjax._lowering import window
 from gdjax._lowering.profile import Profile
@@ -63,6 +63,7 @@ def _assert_same(runs, plain):
 @pytest.mark.parametrize("name", IN_WINDOWS)
 @settings(max_examples=5)
 @given(seed=st.integers(0, 99), chunk=st.sampled_from([37, 300, 10_000]), budget=st.integers(1, 700))
+@pytest.mark.slow
 def test_steps_in_one_kernel_equal_the_plain_path(name, seed, chunk, budget):
     starts = np.random.default_rng(seed).uniform(-4, 4, (2, 2))
     call = {"fun": himmelblau, "x0": over(starts), "learning_rate": RATES, "max_steps": budget} | IN_WINDOWS[name]
@@ -99,6 +100,7 @@ def test_the_order_of_reduction_changes_only_the_speed(monkeypatch):
     ],
     ids=["sort", "convolution", "minibatches"],
 )
+@pytest.mark.slow
 def test_anything_else_goes_in_blocks(call):
     call = {"x0": [0.5, -0.3], "learning_rate": [0.01, 0.1, 30], "stop": stop.grad_norm(1e-3), "max_steps": 90} | call
     with engine("gpu"), _plans() as plans:
@@ -152,6 +154,7 @@ def test_running_out_of_memory_retries_narrower(monkeypatch, error):
             call()
 
 
+@pytest.mark.slow
 def test_a_gpu_narrows_its_batch_as_lanes_end():
     rates = np.random.default_rng(0).permutation(np.geomspace(1e-2, 0.45, 5000))
     with engine("gpu", chunk=32), _plans() as plans:
@@ -178,9 +181,9 @@ def test_products_are_exact_where_the_run_needs_it(size, call, expected):
         return x @ x
 
     options = Options.of(entry.sweep, fun, np.ones(size), learning_rate=[0.1], **call)
-    prepare(options, True, "gpu")
+    build(options, True, "gpu")
     with jax.default_matmul_precision("bfloat16"):
-        prepare(options, True, "gpu")
+        build(options, True, "gpu")
     assert (seen[0], seen[-1]) == (expected, "bfloat16")
 
 

@@ -12,6 +12,7 @@ from tests.helpers import bowl
 
 
 @pytest.mark.parametrize("every, budget", [(1, 0), (1, 3), (2, 5), (3, 6), (50, 7), (1, 5000), (7, 900)])
+@pytest.mark.slow
 def test_the_start_every_nth_step_and_the_end(x64, every, budget):
     def solve():
         record = Record(every, params=True, metrics=lambda x: {"pair": jnp.stack([x, -x])})

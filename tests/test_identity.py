@@ -71,6 +71,7 @@ def _upgraded(result):
 
 
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.slow
 def test_another_call_is_refused_however_it_comes_back(name):
     given, change = CHANGES[name]
     call = {

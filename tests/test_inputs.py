@@ -186,6 +186,7 @@ def test_a_negative_power_of_an_integer_is_refused_with_x64_too(x64, standard_pr
         (lambda t: jnp.mean(t - 1.7e9), gdjax.minibatches(1.7e9 + np.arange(60.0), 60, jax.random.key(0)), 29.5),
     ],
 )
+@pytest.mark.slow
 def test_data_that_32_bits_would_spoil_is_refused_and_right_with_x64(standard_promotion, centre, data, right):
     def solve():
         return minimize(lambda x, data: (x - centre(data)) ** 2, 0, args=(data,), learning_rate=0.5, max_steps=2)
@@ -202,6 +203,7 @@ def line(p, x, y):
 
 @pytest.mark.parametrize("is_captured", [False, True])
 @pytest.mark.parametrize("x_offset, y_offset", [(1.7e9, 0), (0, 1e9)])
+@pytest.mark.slow
 def test_an_offset_that_spoils_only_the_answer_is_refused(standard_promotion, x_offset, y_offset, is_captured):
     x, y = x_offset + np.arange(100.0), y_offset + np.arange(100.0) / 20
     with pytest.raises(ValueError, match="jax_enable_x64"):
@@ -209,6 +211,7 @@ def test_an_offset_that_spoils_only_the_answer_is_refused(standard_promotion, x_
 
 
 @pytest.mark.parametrize("intercept, bound, right", [(0, None, [0, 3]), (-1, 0, [0, 3 - 3 / 19])])
+@pytest.mark.slow
 def test_a_harmless_offset_is_not_refused(standard_promotion, intercept, bound, right):
     widths, x = np.diff(np.linspace(0, 1, 11)), np.arange(10.0)  # The widths differ in their last digits.
     project = None if bound is None else lambda p: jnp.maximum(p, bound)

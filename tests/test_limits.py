@@ -16,6 +16,7 @@ def peak():  # getrusage would count the parent's peak too.
 """
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_under_a_memory_cap():
     code = """
 import resource, gdjax, jax, numpy as np
@@ -36,10 +37,11 @@ for call in (
 
 
 @pytest.mark.parametrize("size, lanes", [(1, 2_000_000), (100, 100_000)])
+@pytest.mark.slow
 def test_the_guards_estimate_covers_the_peak(size, lanes):
     code = f"""{PEAK}
 from gdjax._engine import limits
-limits.check_grid = lambda shape, run_bytes: print(limits.grid_bytes(shape[0], run_bytes))
+limits.check_grid = lambda shape, demand, *_: print(demand.total(shape[0], shape[0]))
 def solve(lanes):
     gdjax.sweep(lambda x: x @ x, np.ones({size}), learning_rate=np.linspace(1e-3, 0.6, lanes), max_steps=60).checkpoint
 solve(20_000)

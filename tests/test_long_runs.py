@@ -50,6 +50,7 @@ def _assert_same(first, second):
 @pytest.mark.parametrize("name", CALLS)
 @settings(max_examples=5)
 @given(first=st.sampled_from([0, 1, 4, 8, 17, 32, 64, 70]))
+@pytest.mark.slow
 def test_resumed_from_a_file_equals_uninterrupted(tmp_path, name, first):
     _call(name, max_steps=first).save(tmp_path / "runs.npz")
     _assert_same(_call(name, max_steps=70, resume=gdjax.load(tmp_path / "runs.npz")), _call(name, max_steps=70))
@@ -149,6 +150,7 @@ def _ridge(w, batch, penalty):
         ({"max_steps": 4}, "max_steps"),
     ],
 )
+@pytest.mark.slow
 def test_a_call_that_does_not_fit_is_refused(change, word):
     call = {"fun": _ridge, "x0": 0, "args": (np.arange(5.0), 0.1), "optimizer": optax.adam, "learning_rate": [0.1, 0.2]}
     earlier = sweep(**call, max_steps=5)
@@ -241,6 +243,7 @@ def test_other_operations_are_refused_and_rounded_data_is_not():
         lambda n: {"learning_rate": 0.1, "fun": lambda x: bowl(x - 1) + bowl(x[:n])},
     ],
 )
+@pytest.mark.slow
 def test_numbers_deep_inside_a_program_are_compared(make):
     def call(n, **more):
         return minimize(**{"fun": lambda x: bowl(x - 1), "x0": np.zeros(3), "max_steps": 4} | make(n) | more)

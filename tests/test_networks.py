@@ -39,11 +39,13 @@ def loss(layers, batch=DATA):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_packed_leaves_take_the_steps_of_optax(name):
     result = minimize(loss, LAYERS, optimizer=OPTIMIZERS[name], stop=None, max_steps=5)
     chex.assert_trees_all_close(result.params, by_hand(loss, LAYERS, OPTIMIZERS[name], 5), rtol=1e-6, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_users_functions_see_their_own_tree():
     options = {
         "grad": jax.grad(loss),
@@ -64,6 +66,7 @@ def test_users_functions_see_their_own_tree():
 
 
 @pytest.mark.parametrize("strategy", [{}, {"width": 2, "rows_last": False}, {"width": 1}, {"platform": "gpu"}], ids=str)
+@pytest.mark.slow
 def test_a_sweep_on_minibatches_equals_a_hand_written_loop(tmp_path, strategy):
     stream = gdjax.minibatches(jax.tree.map(jnp.asarray, DATA), 10, jax.random.key(0))
     call = {"args": stream, "optimizer": optax.adam, "learning_rate": [0.01, 0.03, 0.1]}
@@ -96,6 +99,7 @@ OPERATIONS = [
 
 
 @given(operations=st.lists(st.sampled_from(OPERATIONS), min_size=1, max_size=4))
+@pytest.mark.slow
 def test_rows_last_equals_the_plain_gradient(operations):
     def fun(w):
         h = SQUARE @ w
@@ -113,6 +117,7 @@ def test_rows_last_equals_the_plain_gradient(operations):
 
 
 @pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.slow
 def test_a_wide_first_layer_trains_as_in_a_hand_written_loop(width):
     random = np.random.default_rng(2)
     data = jnp.asarray(random.normal(size=(160, 20))), jnp.asarray(random.integers(0, 3, 160))

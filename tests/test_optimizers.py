@@ -13,7 +13,7 @@ import pytest
 
 import gdjax
 from gdjax import minimize, over, sweep
-from gdjax._descent import parts
+from gdjax._build import parts
 from tests.helpers import bowl, by_hand, rosenbrock
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -61,6 +61,7 @@ REFUSED = ("schedule_free", "lookahead", "sam", "sophia", "dpsgd")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:optax")
 @pytest.mark.filterwarnings("ignore:.*optimistic_adam:DeprecationWarning")
 @pytest.mark.parametrize("name", sorted(FACTORIES | WRAPPED))
+@pytest.mark.slow
 def test_every_optimizer_equals_a_hand_written_loop_or_is_refused(x64, name):
     if name in WRAPPED:
         built, options = WRAPPED[name], {"optimizer": WRAPPED[name]}
@@ -118,6 +119,7 @@ def test_dropout_draws_a_new_mask_at_every_step():
     chex.assert_trees_all_close(eqx.filter(ours, eqx.is_array), eqx.filter(theirs, eqx.is_array), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_equinox_seeds_and_a_file(tmp_path):
     def make(key):
         return eqx.nn.Sequential([eqx.nn.MLP(1, 1, 8, 1, jnp.tanh, key=key), eqx.nn.Dropout(0.25, inference=True)])
@@ -223,6 +225,7 @@ BY_PART = {
 
 @pytest.mark.parametrize("name", BY_PART)
 @pytest.mark.parametrize("has_schedules", [False, True])
+@pytest.mark.slow
 def test_each_part_moves_as_under_the_factory_at_its_rate(x64, name, has_schedules):
     def loss(p):
         return fun(p) + (p["c"] - p["b"][0]) ** 2

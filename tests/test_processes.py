@@ -40,6 +40,7 @@ with jax.default_device(jax.devices("cpu")[2]):
     assert len(shares) == 3 and min(shares) > 0.2
 
 
+@pytest.mark.slow
 def test_two_processes_with_unequal_devices(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -13,7 +13,19 @@ from benchmarks import __main__ as suite
 from benchmarks import networks, workloads
 from tests.helpers import PAGES, ROOT
 
-LAYERS = ["_api", "_resume", "_engine", "_lowering", "_results", "_descent", "_inputs", "_tracing"]
+LAYERS = [
+    "_study",
+    "_api",
+    "_resume",
+    "_engine",
+    "_lowering",
+    "_build",
+    "_results",
+    "_solver",
+    "_verdict",
+    "_inputs",
+    "_tracing",
+]
 
 
 def test_links_lead_somewhere_and_the_reference_is_whole():
@@ -42,8 +54,7 @@ def _imports():
     paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
 
     def imported(path):
-        statements = ast.parse(path.read_text()).body  # Not those under `if TYPE_CHECKING`, which never run.
-        for node in statements:
+        for node in ast.walk(ast.parse(path.read_text())):  # Also those in functions, and those only for types.
             if isinstance(node, ast.ImportFrom):
                 yield from (full if (full := f"{node.module}.{a.name}") in paths else node.module for a in node.names)
             elif isinstance(node, ast.Import):

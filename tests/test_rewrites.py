@@ -62,6 +62,7 @@ PAIRS = st.tuples(st.integers(1, 2), st.integers(1, 2))
     groups=st.integers(1, 2),
     layout=st.sampled_from([("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "CWNH")]),
 )
+@pytest.mark.slow
 def test_convolutions(seed, spoil, taps, steps, padding, groups, layout):
     sizes = {"N": 3, "C": 2 * groups, "H": 7, "W": 6}, {"I": 2, "O": 4, "H": taps[0], "W": taps[1]}
     shapes = [[size[letter] for letter in letters] for size, letters in zip(sizes, layout, strict=False)]
@@ -156,6 +157,7 @@ ACROSS_LANES = {
 
 
 @pytest.mark.parametrize("name", ACROSS_LANES)
+@pytest.mark.slow
 def test_lanes_last(name):
     (lanes,), fun = _arrays(0, None, (4, 4, 6)), _with_gradients(ACROSS_LANES[name])
     lanes[1, 0, 4], lanes[2, 1, 5] = np.nan, np.inf
@@ -176,3 +178,9 @@ def test_a_sweep_of_a_convolutional_model_equals_plain_descent():
 
     runs = sweep(fun, over(kernels), learning_rate=0.5, stop=None, max_steps=1)
     np.testing.assert_allclose(runs.params, kernels - 0.5 * jax.vmap(jax.grad(fun))(kernels), rtol=1e-9)
+
+
+def test_a_sum_over_an_empty_axis_is_left_alone():
+    empty = np.ones((0, 2, 3))
+    program = jax.make_jaxpr(lambda a: lax.dot_general(a, a, (((0, 1), (0, 1)), ((), ()))))(empty)
+    _assert_same(losses.run((products.as_matrices,), program, [jnp.asarray(empty)]), np.zeros((3, 3)))

@@ -32,6 +32,7 @@ from tests.helpers import bowl, rosenbrock
         (stop.loss_delta(1e-3, patience=3) & stop.loss_below(1e-4), 11, Status.CONVERGED),
     ],
 )
+@pytest.mark.slow
 def test_fires_at_the_right_step(rule, steps, status):
     result = minimize(bowl, [3, 4], learning_rate=0.25, stop=rule)
     assert (result.steps, result.status) == (steps, status)
@@ -73,6 +74,7 @@ def test_levels_swap_roles_under_maximize():
     ],
 )
 @pytest.mark.parametrize("rule", [stop.grad_norm(1e-2), stop.param_delta(1e-3), stop.loss_delta(1e-4)])
+@pytest.mark.slow
 def test_steps_of_zero_are_no_stall(standard_promotion, options, rule):
     result = minimize(bowl, 1, stop=rule, **options)
     assert result.converged and abs(result.params) < 0.05

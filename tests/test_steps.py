@@ -76,6 +76,7 @@ def test_nesterov_restart_needs_about_the_root_of_the_condition_number():
 @pytest.mark.parametrize(
     "rule", [steps.barzilai_borwein(), steps.malitsky_mishchenko(), steps.nesterov_restart(1e-3), steps.self_tuning()]
 )
+@pytest.mark.slow
 def test_rules_work_outside_gdjax_and_in_sweeps(rule):
     def fun(p):
         return rosenbrock([p["x"], p["y"]])
@@ -95,6 +96,7 @@ def test_no_rate_on_rosenbrock(x0):
 @pytest.mark.parametrize(
     "dtype, scale", [(np.float64, 1e-100), (np.float64, 1e100), (np.float32, 1e-20), (np.float32, 1e20)]
 )
+@pytest.mark.slow
 def test_no_rate_at_any_scale(dtype, scale):
     def fun(x):
         return scale * jnp.sum(jnp.arange(1, 11, dtype=dtype) * (x - 2) ** 2)
@@ -146,6 +148,7 @@ def test_an_unbounded_loss_never_converges():
         projections.projection_l1_ball,
     ],
 )
+@pytest.mark.slow
 def test_the_nearest_point_of_a_set_is_its_projection(standard_promotion, project, rate):
     targets = np.random.default_rng(0).normal(size=(5, 4)) * 2
     runs = sweep(
@@ -205,6 +208,7 @@ def test_no_rate_backs_out_of_a_point_with_no_finite_gradient():
     np.testing.assert_allclose(runs.params, 1, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_large_parameters_neither_hide_a_bound_nor_a_slope_along_it(standard_promotion):
     with jax.enable_x64(False):
         result = minimize(lambda x: 1e-3 * x, 1e6, project=lambda x: jnp.maximum(x, 1e5))

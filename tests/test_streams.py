@@ -99,6 +99,7 @@ def test_other_items_are_refused_unless_the_loader_shuffles_anew():
 
 
 def test_skipping_the_used_items_does_not_count_towards_the_time_limit(monkeypatch):
+    monkeypatch.setattr(feed, "_KNOWN_ITEMS", 4)  # The slow items are then read only once they are skipped.
     now, monotonic = [0], time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() + now[0])
 
@@ -145,7 +146,7 @@ def test_few_items_are_held():
 
     def callback(so_far):
         time.sleep(0.02)
-        assert len(leads) - so_far.steps.min() <= 2 * 5
+        assert len(leads) - so_far.steps.min() <= 32 + 1
 
     assert _call(endless(), max_steps=60, stop=None, callback=callback).steps.min() == 60 and len(leads) == 66
 
@@ -200,7 +201,8 @@ def test_wrong_streams():
         (lambda: call(stream([])), "stream is empty"),
         (lambda: call(iter(BATCHES)), "wrap it in gdjax.stream"),
         (lambda: call((stream(BATCHES), stream(BATCHES))), "zip"),
-        (lambda: stream(lambda: BATCHES), "call it"),
+        (lambda: stream(BATCHES, 1), "only for a function"),
+        (lambda: stream(3), "a function that makes one"),
         (lambda: jax.jit(lambda: call(stream(BATCHES)))(), "outside jax.jit"),
         (lambda: gdjax.sharpness(batch_mean, 0, args=stream(BATCHES)), "one batch"),
     ]:

@@ -97,6 +97,7 @@ def test_best_under_maximize():
     assert runs.best().index == (1,) and runs.best().loss == approx(-0.04)
 
 
+@pytest.mark.slow
 def test_under_jit_equals_the_host(standard_promotion):
     def solve(rates):
         optimizers = over({"sgd": optax.sgd, "adam": optax.adam})

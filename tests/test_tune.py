@@ -8,7 +8,7 @@ from pytest import approx
 
 import gdjax
 from gdjax import Record, Status, over, sweep, tune
-from gdjax._api import tune as tuning
+from gdjax._study import tune as tuning
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -103,6 +103,7 @@ def test_nothing_to_tune():
         tune(_valley, np.ones(3), learning_rate=[0.1, 0.2])
 
 
+@pytest.mark.slow
 def test_the_checkpoint_keeps_the_runs_that_a_later_call_does_not_reach(tmp_path):
     def search(names, **more):
         rules = gdjax.over({name: getattr(optax, name) for name in names})

@@ -57,6 +57,7 @@ def test_the_optimizer_sees_what_it_can_mend(kind, first, leaves):
         ("inf", optax.lbfgs()),
     ],
 )
+@pytest.mark.slow
 def test_what_it_cannot_mend_ends_the_run_at_once(kind, rule):
     result = minimize(*_problem(kind, 1), optimizer=rule)
     assert result.status == Status.INVALID_START

@@ -44,6 +44,7 @@ def _data(name, seed):
 @pytest.mark.parametrize("name", MODELS)
 @settings(phases=[Phase.generate])
 @given(seed=st.integers(0, 99), power=st.integers(-40, 40), powers=st.tuples(*[st.integers(-25, 25)] * 3))
+@pytest.mark.slow
 def test_powers_of_two_change_no_verdict(name, seed, power, powers):
     starts, units = np.exp(np.random.default_rng(seed).normal(size=(8, 3)) / 8), 2.0 ** np.array(powers)
     plain = sweep(_fit(name), over(starts), args=(_data(name, seed), 1.0, np.ones(3)))
@@ -56,6 +57,7 @@ def test_powers_of_two_change_no_verdict(name, seed, power, powers):
 @pytest.mark.parametrize("rate", [None, 0.02])
 @settings(max_examples=4, phases=[Phase.generate])
 @given(seed=st.integers(0, 99))
+@pytest.mark.slow
 def test_converged_means_that_a_polish_in_float64_finds_nothing_better(name, rate, seed):
     starts, y = np.exp(np.random.default_rng(seed).normal(size=(16, 3))), _data(name, seed)
     runs = sweep(_fit(name), over(starts), args=(y, 1.0, np.ones(3)), learning_rate=rate)
@@ -81,6 +83,7 @@ def test_converged_means_that_a_polish_in_float64_finds_nothing_better(name, rat
     ],
     ids=["tiny", "1e-17", "zeros", "quartic", "offset", "unused", "kink", "lasso"],
 )  # fmt: skip
+@pytest.mark.slow
 def test_awkward_minima(fun, x0, right, x64):
     with jax.enable_x64(x64):
         result = minimize(fun, x0)
@@ -98,6 +101,7 @@ def fit_each(loss, designs, targets):
     "columns, right",
     [([T**0, 10 * T], [0, 3]), ([T**0, np.sin(6 * T), np.cos(6 * T), np.sin(12 * T), T], [2, 0, -1, 0, 0])],
 )
+@pytest.mark.slow
 def test_exact_fits_whose_parameters_start_and_end_at_zero(columns, right):
     designs = np.stack(columns, axis=1) * np.arange(1, 41)[:, None, None]
     runs = fit_each(lambda error, _: jnp.mean(error**2), designs, designs @ right)
@@ -131,6 +135,7 @@ def test_a_gradient_that_is_rounded_away_is_no_minimum():
     assert not (runs.converged & ~is_right).any() and runs.converged[-3:].all() and not is_right[0]
 
 
+@pytest.mark.slow
 def test_the_floor_of_a_valley_that_bends_is_no_kink():
     """Two large exponentials that nearly cancel lead towards a fit that no finite parameters reach."""
 
@@ -150,6 +155,7 @@ def test_a_well_that_is_narrower_than_the_tolerance():
 @pytest.mark.parametrize(
     "fun, x0", [(lambda p: (p[0] * p[1] - 1) ** 2, [3, 2]), (lambda x: bowl(jax.nn.relu(1 - x)), [-3, 0])]
 )
+@pytest.mark.slow
 def test_minima_that_are_not_single_points(fun, x0):
     result = minimize(fun, x0)
     assert result.converged and result.loss < 1e-6
@@ -169,6 +175,7 @@ def test_minima_that_are_not_single_points(fun, x0):
         (lambda p: abs(p[0] - p[1]) + p[0] / 100, [1, 2], "still descends|budget"),
     ],
 )
+@pytest.mark.slow
 def test_what_is_no_minimum_is_named(fun, x0, word):
     result = minimize(fun, x0)
     assert not result.converged and any(part in result.message for part in word.split("|"))
@@ -215,6 +222,7 @@ def test_under_jit_and_vmap_equals_the_host():
 
 
 @pytest.mark.parametrize("size", [5, 80])
+@pytest.mark.slow
 def test_bounds_equal_scipy(size):
     matrix, target = (A, B) if size == 5 else (WIDE, np.ones(200))
     result = minimize(lambda w: bowl(matrix @ w - target), np.ones(size), project=projections.projection_non_negative)
@@ -234,6 +242,7 @@ def test_many_parameters_in_mixed_units():
     np.testing.assert_allclose(result.params * units, np.linalg.lstsq(WIDE, np.ones(200))[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_million_parameters():
     weights = np.geomspace(1, 10, 10**6, dtype=np.float32)
     result = minimize(lambda w: weights @ (w - 1) ** 2, np.zeros(10**6), learning_rate=0.09)
@@ -297,6 +306,7 @@ def test_keep_best_keeps_the_verdict_at_the_floor():
         ({"fun": lambda x, y: jnp.sqrt(x * y[0]), "args": [2.0, 1]}, "square root", "args"),
     ],
 )
+@pytest.mark.slow
 def test_advice_fits_the_run(call, present, absent):
     message = minimize(**{"fun": lambda x: (x - 3) ** 2 + 1000, "x0": 0} | call).message
     assert present in message and absent not in message

@@ -9,18 +9,20 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gdjax._descent import guarded, reviews, rules
-from gdjax._descent.criteria import LossLevel
-from gdjax._descent.history import History
-from gdjax._descent.objective import Evaluation, Objective, probe, probe_rate
-from gdjax._descent.problem import Problem
-from gdjax._descent.report import Report, report
-from gdjax._descent.run import Run
-from gdjax._descent.status import Cause
+from gdjax._build.job import Job
 from gdjax._engine import traced
-from gdjax._engine.job import Job
+from gdjax._solver import rules
+from gdjax._solver.criteria import LossLevel
+from gdjax._solver.history import History
+from gdjax._solver.objective import Evaluation, Objective, probe_rate
+from gdjax._solver.problem import Problem
+from gdjax._solver.report import Report, report
+from gdjax._solver.run import State
+from gdjax._solver.solver import Solver
+from gdjax._solver.status import Cause
 from gdjax._tracing.linear import solve_or_nan
 from gdjax._tracing.trees import Leaves, as_real_vector
+from gdjax._verdict.landscape import probe
 
 Linear = Callable[[Array], Array]
 _Rest = tuple[Leaves, Array]  # The model state and the step.
@@ -28,7 +30,7 @@ _Inputs = tuple[Objective, Leaves, _Rest, Array]
 
 
 def check(job: Job, mode: str | None) -> None:
-    problem = job.problems[0]
+    problem = job.problem
     if mode not in (None, "implicit", "unrolled"):
         raise ValueError(f"differentiate must be 'implicit', 'unrolled' or None, not {mode!r}.")
     if mode == "implicit":
@@ -50,43 +52,37 @@ def solve(job: Job, mode: str | None) -> tuple[Report, History | None]:
     """Like `traced.solve`, with the derivatives that `mode` asks for."""
     if mode is None:
         return jax.tree.map(_forward_only, traced.solve(job))
-    problem = job.problems[0]
+    problem = job.problem
     found, history = traced.solve(job, constant=True) if mode == "implicit" or problem.recorder else (None, None)
     if mode == "implicit":
         answer = _implicit(problem, jax.tree.map(lambda leaf: leaf[0], found))
     else:
-        answer = _unrolled(jax.tree.map(jnp.asarray, problem), list(map(jnp.asarray, job.x0)), job.max_steps)
+        answer = _unrolled(jax.tree.map(jnp.asarray, job.solvers[0]), list(map(jnp.asarray, job.x0)), job.max_steps)
     return jax.tree.map(lambda leaf: leaf[None], answer), history
 
 
-def _unrolled(problem: Problem, x0: Leaves, max_steps: int) -> Report:
+def _unrolled(solver: Solver, x0: Leaves, max_steps: int) -> Report:
     """The run's steps in two nested scans, so that the backward pass holds about 2 sqrt(max_steps) states."""
     span = math.isqrt(max_steps) + 1
 
-    def while_running(advance: Callable[[Run, Array], Run]) -> Callable[[Run, Array], tuple[Run, None]]:
+    def while_running(advance: Callable[[State, Array], State]) -> Callable[[State, Array], tuple[State, None]]:
         @jax.checkpoint
-        def body(run: Run, now: Array) -> tuple[Run, None]:
-            return lax.cond(run.running & (now < max_steps), advance, lambda run, _: run, run, now), None
+        def body(state: State, now: Array) -> tuple[State, None]:
+            return lax.cond(state.running & (now < max_steps), advance, lambda state, _: state, state, now), None
 
         return body
 
-    def step(run: Run, now: Array) -> Run:
-        run = guarded.step(problem, run)
-        run, _ = guarded.sync(problem, run, now + 1, has_arrived=run.step > now)
-        return settled(run)
+    def settled(state: State) -> State:
+        if not solver.cadence.is_reviewed:
+            return state
+        return lax.cond(state.is_pending, lambda state: solver.review(state, x0), lambda state: state, state)
 
-    def settled(run: Run) -> Run:
-        if not problem.is_reviewed:
-            return run
-        return lax.cond(run.is_pending, lambda run: reviews.review(problem, run, x0), lambda run: run, run)
+    def chunk(state: State, first: Array) -> State:
+        step = while_running(lambda state, _: settled(solver.step_and_sync(state)))
+        return lax.scan(step, state, first + jnp.arange(span, dtype=jnp.int32))[0]
 
-    def chunk(run: Run, first: Array) -> Run:
-        return lax.scan(while_running(step), run, first + jnp.arange(span, dtype=jnp.int32))[0]
-
-    run, _ = lax.scan(
-        while_running(chunk), settled(guarded.start(problem, x0)[0]), jnp.arange(0, max_steps, span, jnp.int32)
-    )
-    return report(problem, run, x0, differentiable=True)
+    state, _ = lax.scan(while_running(chunk), settled(solver.init(x0)[0]), jnp.arange(0, max_steps, span, jnp.int32))
+    return report(solver, state, x0, differentiable=True)
 
 
 def _implicit(problem: Problem, found: Report) -> Report:

@@ -7,41 +7,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._api.options import Options
-from gdjax._descent.status import Cause
-from gdjax._descent.trace_objective import read_returned
-from gdjax._engine.job import Job
+from gdjax._build.job import Job
+from gdjax._build.options import Options
+from gdjax._build.trace_objective import read_returned
 from gdjax._inputs.data import Minibatches, is_stream
 from gdjax._results import pieces
-from gdjax._results.result import Outcome
+from gdjax._results.outcome import Outcome
+from gdjax._solver.status import Cause
 from gdjax._tracing.trees import Leaves, Swept
 
 
 def args_of(job: Job, lane: int) -> tuple[object, ...]:
-    """The run's `args` as the user gave them. A swept number is Python's."""
-
-    def value(leaf: object) -> object:
-        if not isinstance(leaf, Swept):
-            return leaf
-        picked = leaf.values[job.grid.position(leaf.axis, np.array(lane))]
-        return picked.item() if isinstance(picked, np.generic) else picked
-
-    return jax.tree.map(value, job.arguments["args"])
+    return job.grid.values_at(job.arguments.args, lane)
 
 
 def start_of(job: Job, lane: int) -> Leaves:
-    return job.problems[0].objective.project(job.grid.by_lane(job.x0, np.array(lane)))
+    return job.problem.objective.project(job.grid.by_lane(job.x0, np.array(lane)))
 
 
-def end_of(result: Outcome, lane: int) -> tuple[Leaves, Leaves, int]:
-    """The run's last parameters, model state and step, as the kernel holds them."""
+def end_of(result: Outcome, lane: int) -> tuple[Leaves, Leaves, int] | None:
+    """The run's last parameters, model state and step, as the solver holds them, if it has kept them."""
     alone = pieces.take(result.checkpoint, np.array([lane]), result.cause.size)
-    assert alone is not None
-    state = alone["pieces"][0]["state"]
-    params, model_state, (step,) = (
-        cast(Leaves, [x[0] for x in state[name]]) for name in ("params", "model_state", "step")
-    )
-    return params, model_state, int(step)
+    if alone is None or "params" not in (state := alone["pieces"][0]["state"]):
+        return None
+    params, model_state = (cast(Leaves, [leaf[0] for leaf in state[name]]) for name in ("params", "model_state"))
+    return params, model_state, int(state["step"][0][0])
 
 
 def evaluate_start(options: Options, job: Job) -> None:
@@ -65,7 +55,7 @@ def evaluate(
         return jax.tree.map(jnp.asarray, arg).at(jnp.int32(step or 0)) if is_stream(arg) else arg
 
     drawn, fixed = jax.tree.map(draw, args, is_leaf=is_stream), job.grid.by_lane(job.layout.fixed, np.array(lane))
-    state = state or job.grid.by_lane(job.problems[0].objective.initial_state, np.array(lane))
+    state = state or job.grid.by_lane(job.problem.objective.initial_state, np.array(lane))
 
     def arguments(params: Leaves) -> tuple[object, ...]:
         return *job.layout.trees(params, list(map(jnp.asarray, state)), fixed), *drawn
@@ -82,9 +72,8 @@ def evaluate(
 def replay_failure(options: Options, job: Job, result: Outcome) -> None:
     """Evaluate the first run that met a NaN where it did, so that `jax.debug_nans` can point at the user's line."""
     lanes = np.flatnonzero(np.isin(result.cause, (Cause.BAD_LOSS, Cause.BAD_GRADIENT, Cause.NON_FINITE)))
-    if lanes.size and result.checkpoint:
-        lane = int(lanes[0])
-        params, model_state, step = end_of(result, lane)
+    if lanes.size and (end := end_of(result, lane := int(lanes[0]))):
+        params, model_state, step = end
         evaluate(options, job, lane, params, as_traced(job, args_of(job, lane)), step, model_state)
 
 
@@ -96,4 +85,4 @@ def as_traced(job: Job, args: tuple[object, ...]) -> tuple[object, ...]:
         with np.errstate(over="ignore"):
             return jnp.asarray(np.array(leaf)) if is_data and not isinstance(leaf, Array) else leaf
 
-    return jax.tree.map(convert, job.arguments["args"], args)
+    return jax.tree.map(convert, job.arguments.args, args)

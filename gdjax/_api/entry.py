@@ -10,15 +10,16 @@ import jax
 import optax
 from chex import ArrayTree
 
-from gdjax._api.options import DEFAULT_RULE, Options
 from gdjax._api.solve import solve
-from gdjax._descent.history import Record
-from gdjax._descent.rules import Rule
-from gdjax._engine.prune import Halving
+from gdjax._build.options import DEFAULT_RULE, Options
+from gdjax._build.pruning import Halving
 from gdjax._inputs.axes import Over
 from gdjax._results import files, storage
-from gdjax._results.result import Result, on_device
-from gdjax._results.runs import Sweep, outcome_of
+from gdjax._results.outcome import Table
+from gdjax._results.result import Result
+from gdjax._results.runs import Sweep
+from gdjax._solver.history import Record
+from gdjax._solver.rules import Rule
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -172,6 +173,7 @@ def sweep(
     checkpoint: str | os.PathLike[str] | None = None,
     maximize: bool = False,
     prune: Halving | None = None,
+    keep_params: int | None = None,
     devices: Sequence[jax.Device] | None = None,
 ) -> Sweep:
     """Run `minimize` at every point of the grid that the `gdjax.over` arguments span.
@@ -211,6 +213,8 @@ def sweep(
         checkpoint: A file that is saved now and then, and however the call ends. The call carries on from it.
         maximize: Whether to climb.
         prune: A `gdjax.Halving`, to end the poorer runs early.
+        keep_params: Only so many of the best runs keep their parameters and can be resumed, which saves memory. With
+            seeds it counts settings. By default all do.
         devices: The devices to use. By default these are all the accelerators, or else all the CPU's cores.
 
     Returns:
@@ -228,9 +232,9 @@ def load(path: str | os.PathLike[str], like: object = None, state_like: object =
             come back as a dict of arrays by path.
         state_like: The same for the saved model state.
     """
-    fields = files.load(path)
+    found = files.load(path)
     for name, model in {"params": like, "state": state_like}.items():
         if model is not None:
-            fields[name] = storage.shaped_like(model, fields[name], len(Result.of(fields).shape))
-        fields[name] = fields[name] if "axes" in fields else on_device(fields[name])
-    return outcome_of(fields)
+            shaped = storage.shaped_like(model, getattr(found.columns, name), len(found.shape))
+            found = found.with_columns(**{name: shaped})
+    return Sweep.of(found) if isinstance(found, Table) else Result.of(found)

@@ -16,15 +16,15 @@ import numpy as np
 from jax import Array
 
 from gdjax._api import eager
-from gdjax._api.options import Options
-from gdjax._descent.newton import MOST_DENSE
-from gdjax._engine.job import Job
+from gdjax._build.job import Job
+from gdjax._build.options import Options
 from gdjax._inputs.data import Minibatches, Window, is_stream
 from gdjax._inputs.loaders import Item
-from gdjax._results.result import Outcome
+from gdjax._results.outcome import Outcome
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Code
 from gdjax._tracing.trees import Leaves, Swept, as_real_vector, example, is_traced, map_arrays
+from gdjax._verdict.newton import MOST_DENSE
 
 _SAMPLE = 4096  # The rows that stand for a longer array.
 _AGREEMENT = 1e-3
@@ -40,9 +40,9 @@ REFUSAL = (
 
 
 def check_start(options: Options, job: Job) -> None:
-    objective = job.problems[0].objective
+    objective = job.problem.objective
     grows = _multiplies_integers(objective.loss.program.code)
-    leaves = jax.tree.leaves(job.arguments["args"])
+    leaves = jax.tree.leaves(job.arguments.args)
     risky = [leaf for leaf in leaves if _is_at_risk(leaf, grows)] + list(filter(_is_extreme, _captured(job)))
     if not risky or is_traced((objective, job.x0, [leaf.values for leaf in leaves if isinstance(leaf, Swept)])):
         return
@@ -72,26 +72,27 @@ class ItemCheck:
 
     def _check(self, item: Item) -> None:
         arguments = self._job.arguments
-        args = jax.tree.map(lambda arg: item if isinstance(arg, Window) else arg, arguments["args"], is_leaf=is_stream)
-        check_start(self._options, replace(self._job, arguments={**arguments, "args": args}))
+        args = jax.tree.map(lambda arg: item if isinstance(arg, Window) else arg, arguments.args, is_leaf=is_stream)
+        check_start(self._options, replace(self._job, arguments=arguments._replace(args=args)))
 
 
 def is_answer_spoilt(options: Options, job: Job, result: Outcome) -> bool:
     """Of the runs that converged, the one with the lowest loss stands for all."""
-    objective = job.problems[0].objective
+    objective = job.problem.objective
     is_small = sum(example(leaf).size for leaf in job.x0) <= MOST_DENSE
     if not is_small or objective.stays_noisy or objective.loss.program.is_random:
         return False
-    given = map(_narrowed_floats, jax.tree.leaves(job.arguments["args"]))
+    given = map(_narrowed_floats, jax.tree.leaves(job.arguments.args))
     if any(map(_has_offset, [*given, *_captured(job)])) and np.any(result.converged):
         lane = int(np.argmin(np.where(result.converged, objective.sign * result.loss, np.inf)))
-        return _would_move(options, job, lane, *eager.end_of(result, lane)[:2])
+        end = eager.end_of(result, lane)
+        return end is not None and _would_move(options, job, lane, *end[:2])
     return False
 
 
 def _captured(job: Job) -> list[np.ndarray]:
     """Tracing has narrowed these already, so any of them may have been wider."""
-    consts = [] if jax.enable_x64.value else job.problems[0].objective.loss.program.consts
+    consts = [] if jax.enable_x64.value else job.problem.objective.loss.program.consts
     return [np.asarray(leaf) for leaf in consts if isinstance(leaf, np.ndarray) and leaf.dtype == np.float32]
 
 
@@ -152,7 +153,7 @@ def _extreme_lanes(job: Job, risky: list[object]) -> list[int]:
 def _disagrees(options: Options, job: Job, lane: int) -> bool:
     """At a start of zeros the data may not show, and at an exact fit all is rounding. So a second point counts too."""
     start, given = eager.start_of(job, lane), _args_of(job, lane)
-    points = start, job.problems[0].objective.project([jnp.where(x == 0, 0.618, 1.237 * x) for x in start])
+    points = start, job.problem.objective.project([jnp.where(x == 0, 0.618, 1.237 * x) for x in start])
 
     def results(args: tuple[object, ...]) -> list[np.ndarray]:
         """The loss and the gradient, each with a row for each point."""
@@ -204,7 +205,7 @@ def _in_wide_types(job: Job) -> Iterator[None]:
     """The block ends quietly if it fails, since the function may hold only for the types that it was written for."""
     # x64 would change random draws. Without it, only what NumPy and Python compute themselves is wide.
     with (
-        jax.enable_x64(jax.enable_x64.value or not job.problems[0].objective.loss.program.is_random),
+        jax.enable_x64(jax.enable_x64.value or not job.problem.objective.loss.program.is_random),
         jax.numpy_dtype_promotion("standard"),
         np.errstate(all="ignore"),
         contextlib.suppress(TypeError, ValueError, ArithmeticError),

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import eigh_tridiagonal
 
-from gdjax._descent.objective import Objective
-from gdjax._descent.trace_objective import as_tuple, trace_objective
+from gdjax._build.trace_objective import as_tuple, trace_objective
 from gdjax._engine.machine import default_platform
 from gdjax._inputs.axes import Grid
 from gdjax._inputs.layout import lay_out
+from gdjax._solver.objective import Objective
 from gdjax._tracing.norms import all_finite, norm
 from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, as_real_vector, is_traced

@@ -1,136 +1,138 @@
 """From a call to its result: on the host's scheduler, or inside the caller's JAX transformation."""
 
 import contextlib
-from typing import TypeVar
+import functools
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
 
-from gdjax._api import differentiate, eager, narrowing
-from gdjax._api.assemble import fields_of_job, fields_of_report
-from gdjax._api.listeners import Snapshots, autosave
-from gdjax._api.options import Options
-from gdjax._api.prepare import prepare
-from gdjax._descent.history import Log
-from gdjax._descent.report import Report
-from gdjax._descent.status import Cause
+from gdjax._api import assemble, differentiate, eager, narrowing
+from gdjax._api.snapshots import Snapshots
+from gdjax._build.build import build
+from gdjax._build.job import Job
+from gdjax._build.options import Options
 from gdjax._engine import traced
-from gdjax._engine.feed import Feed
-from gdjax._engine.job import Job
+from gdjax._engine.feed import Feeds
 from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor
-from gdjax._engine.scheduler import Scheduler
+from gdjax._engine.scheduler import Policy, Scheduler
 from gdjax._inputs.data import Window
-from gdjax._inputs.loaders import Loader
-from gdjax._results.result import Interrupted, Outcome
+from gdjax._lowering.tiling import Stage
+from gdjax._results.outcome import Later, Outcome
+from gdjax._results.result import Interrupted
 from gdjax._results.runs import Sweep
-from gdjax._resume import identity
+from gdjax._resume import call_record, identity
+from gdjax._resume.autosave import Autosave, autosave
 from gdjax._resume.checkpoint import Keeper
 from gdjax._resume.restore import restore
+from gdjax._solver.status import Cause
 
 R = TypeVar("R", bound=Outcome)
 
 
 def solve(kind: type[R], options: Options) -> R:
     debugs_nans, is_eager = jax.debug_nans.value, jax.config.jax_disable_jit  # type: ignore[attr-defined]
-    is_traced, loader = traced.is_tracing(), _loader(options)
-    machine = Machine(options.devices, may_share=kind is Sweep and not is_traced)
+    is_traced, is_sweep = traced.is_tracing(), kind is Sweep
+    machine = Machine(options.devices, may_share=is_sweep and not is_traced)
     # The guards compute with NaN on purpose, and the loops exist only compiled. So JAX's debugging switches are off
     # inside, and apply to calls of the user's function before and after. Each run lives on one device, not on a mesh.
     no_mesh = contextlib.nullcontext() if is_traced else jax.set_mesh(None)
-    with (
-        jax.debug_nans(False),
-        jax.disable_jit(False),
-        no_mesh,
-        machine.peers.closing(),
-        contextlib.ExitStack() as held,
-    ):
+    with jax.debug_nans(False), jax.disable_jit(False), no_mesh, machine.peers.closing():
         if is_traced:
-            return _traced(kind, _job(kind, options, machine), options)
-        max_steps = options.checked_max_steps()
-        monitor = Monitor(
-            max_steps, options.progress, options.time_limit, catches_sigterm=options.checkpoint is not None
-        )
-        feed = None if loader is None else held.enter_context(Feed(loader, max_steps))
-        job = _job(kind, options, machine, feed.first_window(monitor.cause) if feed else None)
-        if feed:
-            feed.check = narrowing.ItemCheck(options, job)
-            feed.check([feed.first])
-        if is_eager:
-            with jax.disable_jit():
-                eager.evaluate_start(options, job)
-        result = _on_host(kind, options, Scheduler(job, machine, monitor, feed))
+            return cast(R, _traced(_job(options, is_sweep, machine), options))
+        job, result = _on_host(options, is_sweep, machine, is_eager)
     if debugs_nans:
         eager.replay_failure(options, job, result)
-    return result
+    return cast(R, result)
 
 
-def _loader(options: Options) -> Loader | None:
-    loaders = [leaf for leaf in jax.tree.leaves(options.args) if isinstance(leaf, Loader)]
-    if len(loaders) > 1:
-        raise TypeError("args holds more than one gdjax.stream: zip the iterables, and stream that.")
-    return loaders[0] if loaders else None
-
-
-def _job(kind: type[Outcome], options: Options, machine: Machine, window: Window | None = None) -> Job:
-    job = prepare(options, kind is Sweep, machine.platform, window)
-    if kind is Sweep and not job.grid.shape:
+def _job(
+    options: Options, is_sweep: bool, machine: Machine, window: Window | None = None, earlier: Outcome | None = None
+) -> Job:
+    job = build(options, is_sweep, machine.platform, window, may_freeze=call_record.frozen_in(earlier))
+    if is_sweep and not job.grid.shape:
         raise ValueError("sweep has no axis: wrap the values to try in gdjax.over(...), or call gdjax.minimize.")
     differentiate.check(job, options.differentiate)
+    if window is None:
+        narrowing.check_start(options, job)
     return job
 
 
-def _traced(kind: type[R], job: Job, options: Options) -> R:
-    for name in ("progress", "callback", "time_limit", "resume", "checkpoint", "prune", "devices"):
+def _traced(job: Job, options: Options) -> Outcome:
+    for name in ("progress", "callback", "time_limit", "resume", "checkpoint", "prune", "keep_params", "devices"):
         if getattr(options, name) is not None and getattr(options, name) is not False:
             raise TypeError(f"{name} needs the host, so it cannot be used under jax.jit, jax.vmap or jax.grad.")
-    fields = fields_of_report(job, *differentiate.solve(job, options.differentiate), Cause.BUDGET)
-    return kind.of(fields_of_job(job) | fields | {"checkpoint": None})
+    return assemble.outcome(job, *assemble.of_report(job, *differentiate.solve(job, options.differentiate)), None)
 
 
-def _on_host(kind: type[R], options: Options, scheduler: Scheduler) -> R:
-    job, machine, monitor = scheduler.job, scheduler.machine, scheduler.monitor
-    with monitor, scheduler, autosave(options.checkpoint, machine.peers) as file:
-        saved = file.load() if file else None
-        earlier = options.resume if saved is None else saved
-        identity.check_peers(machine, job, options.prune, earlier)
-        keeper = Keeper(scheduler, options.prune)
-
-        def result_of(report: tuple[Report, Log | None], ending: Cause) -> R:
-            """An answer that will be refused must never stand in a file as converged."""
-            fields, in_order = fields_of_job(job) | fields_of_report(job, *report, ending), keeper.capture()
-            result = kind.of(fields, lambda _: {"checkpoint": in_order()})
-            if not narrowing.is_answer_spoilt(options, job, result):
-                return result
-            cause = np.where(result.converged, np.int32(Cause.NARROWED), result.cause)[()]
-            return kind.of(fields | {"cause": cause, "checkpoint": result.checkpoint})
-
-        scheduler.begin()
-        if earlier is not None:
-            restore(keeper, earlier, file.path if file and earlier is saved else None)
-        if options.callback is not None:
-            monitor.listeners.append(Snapshots(kind, scheduler, keeper, options.callback))
-        if file:
-            monitor.listeners.append(file.listener(lambda: result_of(scheduler.report(), Cause.RUNNING)))
-        ending, result = Cause.ERROR, None
-        with monitor.keeping_errors():
-            ending = scheduler.descend(options.prune)
-        with monitor.keeping_errors():
-            result = result_of(scheduler.report(), ending)
-        with monitor.keeping_errors():
-            result = result_of(scheduler.salvage(), ending) if result is None else result
-            if file:
-                file.save(result)
-            if np.any(result.cause == Cause.NARROWED):
-                raise ValueError(narrowing.REFUSAL)
-        with monitor.keeping_errors():
-            machine.peers.close(monitor.error)
+def _on_host(options: Options, is_sweep: bool, machine: Machine, is_eager: bool) -> tuple[Job, Outcome]:
+    max_steps, has_file = options.checked_max_steps(), options.checkpoint is not None
+    monitor = Monitor(max_steps, options.progress, options.time_limit, catches_sigterm=has_file)
+    with contextlib.ExitStack() as held:
+        file = held.enter_context(autosave(options.checkpoint, machine.peers))
+        earlier = file.load() if file and file.path.exists() else options.resume
+        feeds = None if options.loader is None else Feeds(options.loader, max_steps, monitor.cause)
+        if feeds:
+            held.callback(feeds.close)
+        job = _job(options, is_sweep, machine, feeds.first_window if feeds else None, earlier)
+        if feeds:
+            feeds.check = narrowing.ItemCheck(options, job)
+            feeds.check([feeds.first_item])
+        if is_eager:
+            with jax.disable_jit():
+                eager.evaluate_start(options, job)
+        scheduler = Scheduler(job, machine, monitor, feeds, Policy(options.prune, options.keep_params, has_file))
+        # The monitor may hand on a signal that ends the process, so the file's lock is freed before it.
+        with monitor, held.pop_all(), scheduler:
+            result = _descend(options, scheduler, file, earlier)
     if (error := monitor.error) is not None:
         if result is not None:
             vars(error)["result"] = result
             error.add_note("This exception's `result` holds gdjax's work so far.")
         raise error
-    assert result is not None
-    if monitor.was_interrupted or ending in (Cause.INTERRUPT, Cause.TERMINATED):
+    if result is None:
+        raise KeyboardInterrupt
+    if monitor.was_interrupted or np.any((result.cause == Cause.INTERRUPT) | (result.cause == Cause.TERMINATED)):
         raise Interrupted(result)
+    return job, result
+
+
+def _descend(options: Options, scheduler: Scheduler, file: Autosave | None, earlier: Outcome | None) -> Outcome | None:
+    """The result, if any run has begun. Once the runs have, the monitor keeps any error."""
+    job, machine, monitor = scheduler.job, scheduler.machine, scheduler.monitor
+    identity.check_peers(machine, job, options.prune, earlier)
+    keeper = Keeper(job, machine.platform, options.prune)
+    so_far = functools.partial(_result, options, scheduler, keeper)
+    if earlier is not None:
+        restore(scheduler, keeper, earlier, file.path if file and earlier is not options.resume else None)
+    if options.callback is not None:
+        monitor.listeners.append(Snapshots(scheduler, keeper, options.callback))
+    if file:
+        monitor.listeners.append(file.listener(functools.partial(so_far, "finish", Cause.RUNNING)))
+        scheduler.store = functools.partial(file.store, keeper)
+    ending, result = Cause.ERROR, None
+    with monitor.keeping_errors():
+        ending = scheduler.descend()
+    with monitor.keeping_errors():
+        result = so_far("finish", ending) if scheduler.has_begun else None
+    with monitor.keeping_errors():
+        if result is None and scheduler.has_begun:
+            result = so_far("salvage", ending)
+        if file and result is not None:
+            file.save(result)
+        if result is not None and np.any(result.cause == Cause.NARROWED):
+            raise ValueError(narrowing.REFUSAL)
+    with monitor.keeping_errors():
+        machine.peers.close(monitor.error)
+    return result
+
+
+def _result(options: Options, scheduler: Scheduler, keeper: Keeper, stage: Stage, ending: Cause) -> Outcome:
+    """An answer that will be refused must never stand in a file as converged."""
+    job, parts = scheduler.job, scheduler.all_parts(stage)
+    findings = assemble.of_parts(job, parts, scheduler.history(), ending)
+    result = assemble.outcome(job, *findings, Later(keeper.capture(parts)))
+    if narrowing.is_answer_spoilt(options, job, result):
+        return result.with_columns(cause=np.where(result.converged, np.int32(Cause.NARROWED), result.cause)[()])
     return result

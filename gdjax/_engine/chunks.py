@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from gdjax._descent import epochs
 from gdjax._engine.group import Group
 
 _CALL_SECONDS = 0.25  # Ctrl-C should wait no longer than this for a device.
@@ -36,19 +35,16 @@ class ChunkSizer:
         if plan.width > 1 and (tiles > 1 or plan.on_gpu):
             limits.append(self._until_waste_outweighs_a_sync(now, lanes, sync_steps))
         length = max(int(min(limits)) // plan.block, 1) * plan.block  # Part of a block takes as long as all of it.
-        if recorder := group.problem.recorder:
+        if recorder := group.solver.problem.recorder:
             length = min(length, (plan.rows - 1) * recorder.every)
         self._last = length, lanes
         return self._last[0]
 
     def _guess_pace(self) -> float:
-        profile, plan, problem = self.group.programs.profile, self.group.plan, self.group.problem
+        profile, plan, solver = self.group.programs.profile, self.group.plan, self.group.solver
         if profile.has_loop:
             return math.inf
-        # A pass over the whole data costs as much as an epoch of steps.
-        passes = epochs.judges_every_epoch(problem) + (
-            problem.objective.epoch / problem.recorder.every if problem.recorder and problem.has_whole_rows else 0
-        )
+        passes = solver.cadence.passes  # A pass over the whole data costs as much as an epoch of steps.
         at_once = 1000 if plan.on_gpu else 8 if plan.elementwise else 1
         return (1 + passes) * profile.work * plan.width / at_once * _OPERATION_SECONDS
 

@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from chex import ArrayTree
 
+from gdjax._build.job import Job
 from gdjax._inputs import digest
+from gdjax._inputs.axes import Grid
 from gdjax._inputs.data import Window
 from gdjax._inputs.loaders import Item, Loader, kind_of, stacked
 from gdjax._tracing.trees import byte_count
@@ -28,9 +30,9 @@ def judged_count(steps: int) -> int:
 
 
 class Feed:
-    """The items near the step that was last asked for. Use it in a `with` block."""
+    """The items near the step that was last asked for. It must be closed."""
 
-    def __init__(self, loader: Loader, max_steps: int) -> None:
+    def __init__(self, loader: Loader, args: tuple[object, ...], max_steps: int) -> None:
         self.loader, self.most_judged = loader, judged_count(max_steps)
         self.first_digests: list[np.ndarray] = []
         self.check: Callable[[list[Item]], None] = lambda _: None  # It may refuse items before they are used.
@@ -40,16 +42,13 @@ class Feed:
         self._has_ended = self._is_closed = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
-        items = itertools.islice(loader.items(), max_steps + self.most_judged)
+        items = itertools.islice(loader.items(args), max_steps + self.most_judged)
         self._thread = threading.Thread(
             target=self._fill, args=(items, _jax_settings()), name="gdjax-feed", daemon=True
         )
-
-    def __enter__(self) -> "Feed":
         self._thread.start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
@@ -67,6 +66,12 @@ class Feed:
         if self._has_ended:
             raise ValueError("args: the stream is empty. A generator that has been read once must be made anew.")
         raise TimeoutError("args: the stream gave no item within time_limit.")
+
+    def can_serve(self, step: int) -> bool:
+        return self._step <= step
+
+    def wait_for_digests(self, count: int, gives_up: Callable[[], object]) -> None:
+        self._wait_for(min(count, _KNOWN_ITEMS), gives_up)
 
     def reach(self, step: int, gives_up: Callable[[], object]) -> bool:
         """Move on to the item of `step`. Returns whether there is one, and raises the loader's error in its place."""
@@ -145,7 +150,7 @@ class Feed:
 
     def _hold(self, item: Item) -> bool:
         """Add an item, and wait until there is room for another. Returns whether one is still wanted."""
-        ahead = max(2 * _capacity(item), self.most_judged)
+        ahead = max(2 * _capacity(item), _KNOWN_ITEMS, self.most_judged)
         with self._changed:
             self._items.append(item)
             self._read += 1
@@ -155,6 +160,40 @@ class Feed:
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._is_closed or self._read < self._step + ahead)
             return not self._is_closed
+
+
+class Feeds:
+    """The feed of the turn that is in flight. A turn with another loader, or that is further back, gets a new one."""
+
+    def __init__(self, loader: Loader, max_steps: int, gives_up: Callable[[], object]) -> None:
+        self.loader, self._max_steps = loader, max_steps
+        self.check: Callable[[list[Item]], None] = lambda _: None
+        grid = Grid(is_sweep=True)
+        self._open(0, grid.values_at(grid.mark(loader.args, "args.stream"), 0), gives_up)
+
+    def close(self) -> None:
+        self._feed.close()
+
+    @property
+    def first_item(self) -> Item:
+        return self._feed.first
+
+    def at(self, job: Job, lane: int, step: int, gives_up: Callable[[], object]) -> Feed:
+        """A feed for the lane that can still give the item of `step`, if the loader can be started again."""
+        first = int(job.loader_of(np.array(lane)))
+        if self.loader.can_restart and not (first == self._first and self._feed.can_serve(step)):
+            self._feed.close()
+            self._open(first, job.grid.values_at(job.arguments.loader_args, lane), gives_up)
+        self._feed.check = self.check
+        return self._feed
+
+    def _open(self, first: int, args: tuple[object, ...], gives_up: Callable[[], object]) -> None:
+        self._first, self._feed = first, Feed(self.loader, args, self._max_steps)
+        try:
+            self.first_window = self._feed.first_window(gives_up)
+        except BaseException:
+            self._feed.close()
+            raise
 
 
 def _capacity(item: ArrayTree) -> int:

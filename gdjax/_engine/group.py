@@ -1,24 +1,23 @@
-"""The lanes that share one problem: how they are dealt into batches, and the stages that a batch goes through."""
+"""The lanes that share one solver: how they are dealt into batches, and the stages that a batch goes through."""
 
+import contextlib
+import functools
+import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import numpy as np
 
-from gdjax._descent.history import History
-from gdjax._descent.newton import MOST_DENSE
-from gdjax._descent.problem import Problem
-from gdjax._descent.report import Report
-from gdjax._descent.run import Run
-from gdjax._descent.sample import Items, Sample
+from gdjax._build.job import Job
 from gdjax._engine.batch import Batch, regroup
-from gdjax._engine.job import Job
-from gdjax._engine.machine import Machine
+from gdjax._engine.limits import Demand
+from gdjax._engine.machine import Machine, OnDevices
+from gdjax._engine.part import Part
 from gdjax._inputs.checks import as_leaf
 from gdjax._inputs.data import Window
 from gdjax._inputs.loaders import Kind, kind_of
@@ -27,85 +26,142 @@ from gdjax._lowering.compiled import Progress, Signature
 from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import take_apart
 from gdjax._lowering.tiling import Stage
-from gdjax._tracing.trees import Leaves, byte_count
+from gdjax._solver.history import History
+from gdjax._solver.report import Report
+from gdjax._solver.run import State
+from gdjax._solver.sample import Items, Sample
+from gdjax._solver.solver import Solver
+from gdjax._tracing.trees import Leaves, Swept, byte_count
+from gdjax._verdict.newton import MOST_DENSE
 
-T = TypeVar("T")
 Rows = tuple[np.ndarray, History]  # New rows of history, and the lane of each.
 
 _BYTE_SECONDS = 2e-9  # Moving a byte of state takes about this long, with the bookkeeping of its lane.
+_TURN_BYTES = 2**28  # On a CPU, runs go in turn if their states would take more than this.
 _COMPILE_SECONDS = 3.0  # A narrower tile is compiled only once it would have saved this long.
 
 
 class Group:
     """The stages may run in any thread, once `compile` has been called for them."""
 
-    def __init__(self, job: Job, index: int, machine: Machine) -> None:
-        self.job, self.index, self.machine, self.problem = job, index, machine, job.problems[index]
-        self._on_devices: dict[int, tuple[object, dict[jax.Device, jax.Array]]] = {}
-        self._by_kind = {} if (window := self.problem.objective.window) is None else {_kind(window): self.problem}
-        self.programs = self._first = self._bind(self.problem, None)
-        self.lanes = machine.share(job.lanes(index))
-        size, workers = max(len(self.lanes), 1), machine.workers
-        free_bytes, epoch = machine.free_bytes(), self.problem.objective.epoch * self.problem.has_minibatches
-        self.plan = strategy.choose(self.programs.profile, size, machine.platform, workers, free_bytes, epoch)
-        self.run_bytes = byte_count(self.programs.run)
-        # A sweep that would crowd its devices waits in the host's memory, and visits them a batch at a time.
-        self.spills = machine.platform != "cpu" and 3 * len(job.problems) * size * self.run_bytes > workers * free_bytes
+    def __init__(self, job: Job, index: int, machine: Machine, can_restart: bool, is_repeatable: bool) -> None:
+        """Runs may go in turn if their data `can_restart`. If `is_repeatable`, no earlier call may affect the plan."""
+        self.job, self.index, self.machine, self.solver = job, index, machine, job.solvers[index]
+        self._by_kind = {} if (window := job.problem.objective.window) is None else {_kind(window): self.solver}
+        self._on_devices = OnDevices(machine.devices)
+        self.programs = self._first = self._bind(self.solver, None)
+        self.size, self.run_bytes = job.grid.size // len(job.solvers), byte_count(self.programs.state)
+        free_bytes, workers, peers = machine.free_bytes(), machine.workers, machine.peers
+
+        room = _TURN_BYTES if machine.platform == "cpu" else workers * free_bytes // 3
+        own_share = math.ceil(self.size / peers.count)
+        fewest = 1 if machine.platform == "cpu" else workers  # XLA spreads one large run over a CPU's cores.
+        at_once = min(own_share, max(room // self.run_bytes, fewest)) if can_restart else own_share
+        self.plan = self._choose(at_once, free_bytes, is_repeatable)
+        if at_once < own_share and at_once > (whole_round := workers * self.plan.capacity):
+            at_once -= at_once % whole_round
+        self.turn_size = sum(peers.numbers("turn", at_once))  # The lanes in flight, in all processes.
+        # Runs that would crowd their devices wait in the host's memory, and visit them a batch at a time.
+        in_flight = at_once * (len(job.solvers) if at_once == own_share else 1)
+        self.spills = machine.platform != "cpu" and 3 * in_flight * self.run_bytes > workers * free_bytes
         # Swept data that many lanes have in common takes far more memory by lane than it does by axis.
         self.swept_bytes = byte_count(self.programs.signature.per_lane)
-        room = self.run_bytes if machine.platform == "cpu" else workers * free_bytes // (4 * len(job.problems) * size)
+        room = self.run_bytes if machine.platform == "cpu" else workers * free_bytes // (4 * in_flight)
         self.keeps_swept_data = not self.spills and self.swept_bytes <= room
         self.batches: list[Batch] = []
+        self.is_spare = False  # Whether this process got no lane of the turn, and runs one only to keep in step.
         self._forgone = 0.0
         self.pace = 0.0  # The seconds for one step of one tile in the last chunk, or 0 before the first.
 
-    def show(self, problem: Problem) -> None:
-        """Hand the stages a variant of the problem: with other items of a stream, or another pass over the data."""
-        self.programs = self._bind(problem, self._first)
+    def _choose(self, lanes: int, free_bytes: int, is_repeatable: bool) -> Strategy:
+        machine, batches = self.machine, self.solver.cadence.batches
+        plan = strategy.choose(self.programs.profile, lanes, machine.platform, machine.workers, free_bytes, batches)
+        known = [] if is_repeatable else self.programs.plans(machine.devices[0])
+        return plan if plan in known else next(filter(plan.can_give_way_to, known), plan)
 
-    def on_window(self, window: Window) -> Problem:
+    @property
+    def demand(self) -> Demand:
+        fields, profile = self.programs.state.fields(), self.programs.profile
+        kept_bytes = self.run_bytes - (byte_count(fields["previous_params"]) if self.plan.is_bare else 0)
+        # A step holds a gradient and a pass its mean. Of what else it computes, XLA stores far less than a tenth.
+        one_step = 2 * profile.params_bytes + profile.footprint // 32
+        steps = min(self.turn_size, self.machine.workers * self.plan.width) if self.machine.platform == "cpu" else 0
+        in_flight = self.turn_size if self.turn_size < self.size else self.job.grid.size
+        return Demand(self.run_bytes, kept_bytes, in_flight, steps * one_step)
+
+    @property
+    def reviews(self) -> list[Stage]:
+        """With few parameters, nearly every call needs the quick review. With many, it would only add a compilation."""
+        if not self.solver.cadence.is_reviewed:
+            return []
+        is_small = sum(leaf.size for leaf in self.programs.state.run.previous) <= MOST_DENSE
+        return ["quick_review", "review"] if is_small else ["review"]
+
+    @property
+    def first_stages(self) -> list[Stage]:
+        """Those to compile while the first steps are taken, the most urgent first."""
+        if self.plan.is_bare:
+            return ["advance", "begin"]
+        reviews = [] if self.solver.cadence.batches else self.reviews[:-1]
+        stages: list[Stage] = ["begin", *reviews, "advance"]
+        return stages if self._by_kind else [*stages, "finish"]
+
+    def show(self, solver: Solver) -> None:
+        """Hand the stages a variant of the solver: with other items of a stream, or another pass over the data."""
+        self.programs = self._bind(solver, self._first)
+
+    def on_window(self, window: Window) -> Solver:
         """Items of a new shape, as in a short batch, need the functions to be traced again."""
         if (kind := _kind(window)) not in self._by_kind:
-            self._by_kind[kind] = self.job.problems_for(window)[self.index]
-        problem = self._by_kind[kind]
-        streams = [window if isinstance(stream, Window) else stream for stream in problem.objective.streams]
-        return replace(problem, objective=replace(problem.objective, streams=streams))
+            self._by_kind[kind] = self.job.solvers_for(window)[self.index]
+        solver = self._by_kind[kind]
+        objective = solver.problem.objective
+        streams = [window if isinstance(stream, Window) else stream for stream in objective.streams]
+        return solver.with_problem(replace(solver.problem, objective=replace(objective, streams=streams)))
 
-    def on_sample(self, parts: list[tuple[Window, int]]) -> Problem:
-        """The problem whose loss is the mean over the first so many items of each window."""
+    def on_sample(self, parts: list[tuple[Window, int]]) -> Solver:
+        """The solver whose loss is the mean over the first so many items of each window."""
         items = [
-            Items(self.on_window(window).objective.loss.with_args([]), window.items, as_leaf(np.int32(count)))
+            Items(self.on_window(window).problem.objective.loss.with_args([]), window.items, as_leaf(np.int32(count)))
             for window, count in parts
         ]
-        return replace(self.problem, objective=replace(self.problem.objective, whole_data=Sample(items)))
+        problem = self.solver.problem
+        return self.solver.with_problem(
+            replace(problem, objective=replace(problem.objective, whole_data=Sample(items)))
+        )
 
-    def _bind(self, problem: Problem, like: compiled.Programs | None) -> compiled.Programs:
-        """Arrays that are on the devices already stay there."""
-        definition, self._per_lane, leaves = take_apart(problem)
-        new = [leaf for leaf in leaves if id(leaf) not in self._on_devices]
-        placed = {device: jax.device_put(new, device) for device in self.machine.devices}
-        known = {id(x): (x, {device: placed[device][i] for device in placed}) for i, x in enumerate(new)}
-        self._on_devices = {id(leaf): known.get(id(leaf)) or self._on_devices[id(leaf)] for leaf in leaves}
-        self._shared = {device: [self._on_devices[id(leaf)][1][device] for leaf in leaves] for device in placed}
+    def _bind(self, solver: Solver, like: compiled.Programs | None) -> compiled.Programs:
+        definition, self._per_lane, leaves = take_apart(solver)
+        self._shared = self._on_devices.place(leaves)
         signature = Signature.of(definition, self._per_lane, self._shared[self.machine.devices[0]], self.job.x0)
         return compiled.programs(signature) if like is None else like.variant(signature)
 
-    @property
-    def first_review(self) -> list[Stage]:
-        """With few parameters, nearly every call needs the quick review. With many, it would only add a compilation."""
-        is_small = sum(leaf.size for leaf in self.programs.run.previous) <= MOST_DENSE
-        return ["quick_review"] if self.problem.is_reviewed and is_small else []
-
-    def deal(self) -> None:
-        """Make this process's batches, which have no state yet."""
+    def deal(self, lanes: np.ndarray | None = None) -> None:
+        """Make batches of this process's share of the lanes. They have no state yet."""
         machine = self.machine
-        # A process that got no lane runs a spare one, so that it has the same things to exchange as the others.
-        lanes = self.lanes if len(self.lanes) else self.job.lanes(self.index)[:1]
-        plan = self.plan.for_lanes(math.ceil(len(lanes) / machine.workers))
-        shares, devices = _interleave(lanes, plan, machine.workers), machine.devices
+        if lanes is not None:
+            share = machine.share(lanes)
+            self._lanes, self.is_spare = share if len(share) else lanes[:1], not len(share)
+        plan = self.plan.for_lanes(math.ceil(len(self._lanes) / machine.workers))
+        shares, devices = _interleave(self._lanes, plan, machine.workers), machine.devices
         self.batches = [
             Batch(plan, devices[index % len(devices)], share, self.job.max_steps) for index, share in enumerate(shares)
         ]
+
+    def load(self, saved: list[Part]) -> None:
+        """Give the lanes that were saved their states. What a part lacks keeps its fresh value."""
+        for batch, part in itertools.product(self.batches, saved):
+            lanes, order = batch.padded(batch.lanes), np.argsort(part.lanes)
+            rows = order[np.searchsorted(part.lanes, lanes, sorter=order).clip(max=len(order) - 1)]
+            if not (is_saved := part.lanes[rows] == lanes).any():
+                continue
+            fields = batch.state.fields()
+            for name in fields.keys() & part.state.keys():
+                fields[name] = [
+                    batch.loaded(*pair, rows, is_saved) for pair in zip(fields[name], part.state[name], strict=True)
+                ]
+            state = batch.state.with_fields(fields)
+            batch.store(state, [state.run.cause, state.step, self.solver.progress(state)])
 
     def compact(self, length: int) -> None:
         """Move the live lanes of each device into fewer tiles, if a chunk of `length` steps repays the move."""
@@ -127,11 +183,11 @@ class Group:
             if best >= 0.9 * now or gain <= self.seconds_to_move(old):
                 continue
             self._forgone += gain
-            if self._forgone < _COMPILE_SECONDS and not self.programs.has("advance", plan, device):
+            if self._forgone < _COMPILE_SECONDS and plan not in self.programs.plans(device):
                 plan = old[0].plan
                 if len(old) == 1:
                     continue
-            if plan.on_gpu or self.problem.needs_clock or closed > 1.1 * best + (best > 4):
+            if plan.on_gpu or self.solver.cadence.needs_clock or closed > 1.1 * best + (best > 4):
                 self._regroup(old, plan, workers)
             else:
                 for batch in old:
@@ -142,11 +198,11 @@ class Group:
 
     def narrow(self) -> bool:
         """After running out of memory, halve the batches and keep them on the host. Returns whether that was new."""
-        if self.plan.capacity == 1 and self.spills:
+        if self.plan.capacity == 1 and (self.spills or self.plan.is_bare):
             return False
         self.plan, self.spills = self.plan.halved(), True
         self.keeps_swept_data = False
-        if not all(hasattr(batch, "run") for batch in self.batches):
+        if not all(hasattr(batch, "state") for batch in self.batches):
             self.deal()
             return True
         for device in {batch.device for batch in self.batches}:
@@ -165,59 +221,90 @@ class Group:
             new = regroup(old, shares, on_host=self.spills or not self.plan.on_gpu)
         self.batches = [batch for batch in self.batches if batch not in old] + new
 
-    def compile(self, stage: Stage, chosen: list[Batch], pool: Executor, later: Sequence[Stage] = ()) -> None:
-        """The `later` stages are not waited for."""
+    def start(self, stages: Sequence[Stage], chosen: list[Batch], pool: Executor) -> None:
         for plan, device in dict.fromkeys((batch.plan, batch.device) for batch in chosen):
-            self.programs.start([stage, *later], plan, device, pool)
+            self.programs.start(list(stages), plan, device, pool)
+
+    def compile(self, stage: Stage, chosen: list[Batch], pool: Executor) -> None:
+        self.start([stage], chosen, pool)
+        for plan, device in dict.fromkeys((batch.plan, batch.device) for batch in chosen):
             self.programs.wait(stage, plan, device, pool)
 
     def begin(self, batch: Batch) -> Rows | None:
-        row = self._update("begin", batch, self._by_lane(self.job.x0, batch))[0]
+        row = self._update("begin", batch, [self._x0(batch)])[0]
         return row and (batch.lanes, batch.fetch(row))
 
     def advance(self, batch: Batch, until: int, length: int) -> Rows | None:
         before = batch.step
-        rows, seconds = self._update("advance", batch, batch.current, np.int32(until), np.int32(length))
+        rows, seconds = self._update("advance", batch, [self._state_of(batch), np.int32(until), np.int32(length)])
         if tile_steps := batch.by_tile(np.maximum, batch.step - before).sum():
             self.pace = seconds / tile_steps
-        if (recorder := self.problem.recorder) is None:
+        if (recorder := self.solver.problem.recorder) is None:
             return None
         first, counts = before // recorder.every, batch.step // recorder.every - before // recorder.every
         lane, row = np.nonzero(np.arange(counts.max()) < counts[:, None])
         row = (first[lane] + row) % batch.plan.rows
         return batch.lanes[lane], jax.tree.map(lambda column: column[lane, row], batch.fetch(rows))
 
-    def review(self, stage: Stage, batch: Batch) -> None:
-        self._update(stage, batch, batch.current, self._by_lane(self.job.x0, batch))
+    def revise(self, stage: Stage, batch: Batch) -> None:
+        """Run a stage that changes the state, and takes no steps."""
+        self._update(stage, batch, [batch.hand_over(), self._x0(batch)])
 
-    def score(self, batch: Batch, run: Run | None = None) -> np.ndarray:
-        return batch.fetch(self._call("score", batch, run or batch.current)[0])
+    def score(self, batch: Batch) -> np.ndarray:
+        return batch.fetch(cast(np.ndarray, self._call("score", batch, [batch.hand_over()])[0]))
 
     def finish(self, stage: Stage, batch: Batch) -> tuple[np.ndarray, Report]:
-        x0 = self._by_lane(self.job.x0, batch)
-        return batch.lanes, batch.fetch(self._call(stage, batch, batch.current, x0)[0])
+        return batch.lanes, batch.fetch(cast(Report, self._call(stage, batch, [batch.hand_over(), self._x0(batch)])[0]))
 
-    def _update(self, stage: Stage, batch: Batch, *inputs: object) -> tuple[History | None, float]:
+    def _state_of(self, batch: Batch) -> State:
+        """A callback may raise, and then the batch must still have its state."""
+        return batch.release() if batch.plan.is_bare and not self.programs.profile.calls_host else batch.hand_over()
+
+    def _update(self, stage: Stage, batch: Batch, inputs: list[object]) -> tuple[History | None, float]:
         """Run a stage that changes the state. Returns its rows of history, and its seconds without any copying."""
         started = time.perf_counter()
-        (run, rows), progress = cast(tuple[tuple[Run, History | None], Progress], self._call(stage, batch, *inputs))
+        (state, rows), progress = cast(tuple[tuple[State, History | None], Progress], self._call(stage, batch, inputs))
         seconds = time.perf_counter() - started
-        batch.store(jax.device_get(run) if self.spills else run, progress)
+        batch.store(jax.device_get(state) if self.spills else state, progress)
         return rows, seconds
+
+    def _x0(self, batch: Batch) -> Leaves:
+        """Bare runs begin with one copy of their start, which they hand on until they have moved."""
+        if not batch.plan.is_bare:
+            return self._by_lane(self.job.x0, batch)
+        pairs = zip(self.job.x0, self._by_lane(self.job.x0, batch), strict=True)
+        return [self._starts.get(id(given), own) for given, own in pairs]
+
+    @functools.cached_property
+    def _starts(self) -> dict[int, jax.Array]:
+        with jax.enable_x64(self.programs.signature.x64):
+            return {id(x): jax.device_put(x, self.machine.devices[0]) for x in self.job.x0 if not isinstance(x, Swept)}
 
     def _by_lane(self, leaves: Leaves, batch: Batch) -> Leaves:
         with jax.enable_x64(self.programs.signature.x64):
-            return self.job.grid.by_lane(leaves, batch.padded(batch.lanes))
+            return self.job.grid.by_lane(leaves, batch.lanes[0] if batch.plan.is_bare else batch.padded(batch.lanes))
 
-    def _call(self, stage: Stage, batch: Batch, *inputs: object) -> tuple[T, Progress]:
+    def _call(self, stage: Stage, batch: Batch, inputs: list[object]) -> tuple[object, Progress | None]:
         per_lane = batch.per_lane or self._by_lane(self._per_lane, batch)
         with jax.enable_x64(self.programs.signature.x64):
             if not batch.per_lane and self.keeps_swept_data:
                 per_lane = batch.per_lane = jax.device_put(per_lane, batch.device)
-            program = self.programs.get(stage, batch.plan, batch.device)
-            output, _ = program(self._shared[batch.device], per_lane, *inputs)
-        jax.block_until_ready(output[1] or output[0])
-        return output
+            inputs[:0] = self._shared[batch.device], per_lane
+            protected = list(map(id, self._starts.values())) if batch.plan.is_bare else []
+            output, progress = self.programs.call((stage, batch.plan, batch.device), inputs, protected)
+        jax.block_until_ready(progress or output)
+        return output, progress
+
+
+@contextlib.contextmanager
+def showing(groups: list[Group], variant: Callable[[Group], Solver]) -> Iterator[None]:
+    for group in groups:
+        group.show(variant(group))
+    try:
+        yield
+    finally:
+        for group in groups:
+            group.show(group.solver)
 
 
 def _kind(window: Window) -> Kind:

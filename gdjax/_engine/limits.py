@@ -7,10 +7,12 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # At its peak, the host holds this many copies of a lane's state, and this many more bytes of its report and indices.
 _STATE_COPIES, _LANE_BYTES = 4, 150
+_COPIED_BYTES = 2**22  # A larger state is a batch by itself.
 
 
 def host_bytes() -> float:
@@ -36,17 +38,48 @@ def history_bytes() -> float:
     return host_bytes() / 6  # Growing and sorting a history take several copies of it.
 
 
-def grid_bytes(lanes: int, run_bytes: int) -> int:
-    """The most that a call holds at once, without its history."""
-    return lanes * (_STATE_COPIES * run_bytes + _LANE_BYTES)
+class Demand(NamedTuple):
+    """What the runs of a sweep need of the host's memory."""
 
+    run_bytes: int  # Of a run in flight,
+    kept_bytes: int  # and of one that has ended.
+    in_flight: int  # The runs that are in flight at once.
+    scratch_bytes: int  # What their steps need besides.
 
-def check_grid(shape: tuple[int, ...], run_bytes: int) -> None:
-    if (needed := grid_bytes(math.prod(shape), run_bytes)) > host_bytes() * 0.9:
-        raise ValueError(
-            f"The grid {shape} has {math.prod(shape):,} runs, which need {needed / 1e9:,.1f} GB; there are "
-            f"{host_bytes() / 1e9:,.1f} GB. Sweep it in parts, or give axes one name to move them together."
+    def total(self, lanes: int, kept: int) -> int:
+        """The most that a call holds at once, without its history, if `kept` runs keep their state."""
+        if self.in_flight >= lanes:  # Small states are copied as they are compacted and put in order.
+            copies = _STATE_COPIES if self.run_bytes < _COPIED_BYTES else 1
+            return lanes * (copies * self.run_bytes + _LANE_BYTES) + self.scratch_bytes
+        copies = 2 if self.run_bytes < _COPIED_BYTES else 1
+        return (
+            self.in_flight * self.run_bytes
+            + self.scratch_bytes
+            + copies * kept * self.kept_bytes
+            + lanes * 3 * _LANE_BYTES
         )
+
+
+def check_grid(shape: tuple[int, ...], demand: Demand, keep_params: int | None, has_file: bool) -> None:
+    lanes, room = math.prod(shape), host_bytes() * 0.9
+    kept = (
+        0
+        if has_file and demand.run_bytes >= _COPIED_BYTES
+        else min(lanes, lanes if keep_params is None else keep_params)
+    )
+    if (needed := demand.total(lanes, kept)) <= room:
+        return
+    mend = "Sweep it in parts, or give axes one name to move them together."
+    if demand.total(lanes, 1) <= room:
+        mend = "Pass keep_params=1 to keep only the best run's parameters, or checkpoint= to keep the runs on disk."
+    elif 2 < lanes <= demand.in_flight and demand._replace(in_flight=2).total(lanes, 1) <= room:
+        mend = "Give gdjax.stream a function that makes the loader, so that the runs can go in turn, and keep_params=1."
+    elif demand._replace(in_flight=1).total(1, 0) > room:
+        mend = "Even one run does not fit: use a smaller model or batch, or freeze a part of the model."
+    raise ValueError(
+        f"The grid {shape} has {lanes:,} runs, which need {needed / 1e9:,.1f} GB; there are "
+        f"{host_bytes() / 1e9:,.1f} GB. {mend}"
+    )
 
 
 def check_history(needed: int) -> None:

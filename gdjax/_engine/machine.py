@@ -1,12 +1,13 @@
 """The devices, cores, memory and other processes that a call may use."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
 
 from gdjax._engine import limits
 from gdjax._engine.peers import Peers
+from gdjax._tracing.trees import Leaves, memory_of
 
 
 class Machine:
@@ -37,6 +38,22 @@ class Machine:
         ends = np.cumsum(self.peers.numbers("workers", self.workers))
         shares = np.split(np.random.default_rng(0).permutation(lanes), ends[:-1] * len(lanes) // ends[-1])
         return np.sort(shares[self.peers.rank])
+
+
+class OnDevices:
+    """Copies of the arrays that all lanes share. One that stands in several places, or did before, is copied once."""
+
+    def __init__(self, devices: list[jax.Device]) -> None:
+        self._devices = devices
+        self._placed: dict[Hashable, tuple[object, Leaves]] = {}  # Each entry keeps its array, and so its key, alive.
+
+    def place(self, leaves: Leaves) -> dict[jax.Device, Leaves]:
+        keys = list(map(memory_of, leaves))
+        new = {key: leaf for key, leaf in zip(keys, leaves, strict=True) if key not in self._placed}
+        copies = zip(*(jax.device_put(list(new.values()), device) for device in self._devices), strict=True)
+        known = self._placed | {key: (new[key], list(own)) for key, own in zip(new, copies, strict=True)}
+        self._placed = {key: known[key] for key in keys}
+        return {device: [known[key][1][place] for key in keys] for place, device in enumerate(self._devices)}
 
 
 def default_platform() -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
-from gdjax._descent.status import Cause
+from gdjax._solver.status import Cause
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -89,6 +89,11 @@ class Monitor:
                 self.error, self._asked = error, self._asked or Cause.ERROR
             else:
                 self.error.add_note(f"After it, gdjax also met {error!r}.")
+
+    def patience(self) -> Callable[[], bool]:
+        """Whether to give up a wait that begins now: once it has taken a whole time limit, or at a signal."""
+        deadline = time.monotonic() + max(self.time_limit, 1)
+        return lambda: self.was_interrupted or time.monotonic() > deadline
 
     def extend(self, seconds: float) -> None:
         self._deadline += seconds

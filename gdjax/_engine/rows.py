@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from gdjax._descent.history import History
+from gdjax._solver.history import History
 from gdjax._tracing.trees import byte_count
 
 

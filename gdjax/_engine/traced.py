@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax._descent.history import History, padding
-from gdjax._descent.report import Report
-from gdjax._descent.run import Run
+from gdjax._build.job import Job
 from gdjax._engine import limits
-from gdjax._engine.job import Job
 from gdjax._engine.machine import default_platform
 from gdjax._lowering.compiled import CACHED_PROBLEMS
 from gdjax._lowering.strategy import Strategy
-from gdjax._lowering.tile import ProblemDef, Tile, take_apart
+from gdjax._lowering.tile import SolverDef, Tile, take_apart
+from gdjax._solver.evidence import aligned
+from gdjax._solver.history import History, padding
+from gdjax._solver.report import Report
+from gdjax._solver.run import State
 from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, byte_count
 
@@ -33,69 +34,50 @@ def is_tracing() -> bool:
 def solve(job: Job, constant: bool = False) -> tuple[Report, History | None]:
     """The report and the padded history, with lanes in front. If `constant`, they have no derivative."""
     parts, order, platform = [], [], default_platform()
-    for index, problem in enumerate(job.problems):
-        definition, per_lane, shared = take_apart(problem)
+    for index, solver in enumerate(job.solvers):
+        definition, per_lane, shared = take_apart(solver)
         order.append(lanes := job.lanes(index))
         # As constants, thresholds would let XLA reorder the scaling that keeps norms from overflowing.
         inputs = job.grid.by_lane(per_lane, lanes), lax.optimization_barrier(shared), job.grid.by_lane(job.x0, lanes)
         inputs = lax.stop_gradient(inputs) if constant else inputs
-        rows = -(-job.max_steps // problem.recorder.every) if problem.recorder else 0
+        rows = -(-job.max_steps // recorder.every) if (recorder := solver.problem.recorder) else 0
         with precision(is_exact=True, platform=platform):
             parts.append(_program(definition, rows, platform == "cpu")(*inputs, jnp.asarray(job.max_steps, jnp.int32)))
     if len(parts) == 1:
         return parts[0]
+    evidence = aligned([report.evidence for report, _ in parts])
+    parts = [(report._replace(evidence=own), history) for (report, history), own in zip(parts, evidence, strict=True)]
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[np.argsort(np.concatenate(order))], *parts)
 
 
 @functools.lru_cache(CACHED_PROBLEMS)
-def _program(definition: ProblemDef, rows: int, is_cpu: bool) -> jax.stages.Wrapped:
+def _program(definition: SolverDef, rows: int, is_cpu: bool) -> jax.stages.Wrapped:
     def descend(per_lane: Leaves, shared: Leaves, x0: Leaves, max_steps: Array) -> tuple[Report, History | None]:
         plan = Strategy(len(x0[0]), block=1 if is_cpu else 32, on_gpu=not is_cpu, rows=_ROWS)
         tile = Tile(definition, per_lane, shared, plan)
         run, first = tile.begin(x0)
         if first is None:
-            return tile.finish(_advance(tile, run, x0, max_steps)[0], x0), None
+            return tile.finish(tile.descend(run, x0, max_steps)[0], x0), None
         limits.check_history(byte_count(first) * (rows + 1))
         return _with_history(tile, run, x0, first, max_steps, rows)
 
     return jax.jit(descend)
 
 
-def _advance(tile: Tile, run: Run, x0: Leaves, until: Array) -> tuple[Run, History | None]:
-    """Take every live lane to step `until`, with the reviews that lanes wait for on the way."""
-    if not tile.problem.is_reviewed:
-        return tile.advance(run, until, until)
-
-    def one_round(carry: tuple[Run, History | None]) -> tuple[Run, History | None]:
-        before = carry[0].step
-        run, rows = tile.advance(carry[0], until, until)
-        run = tile.review(run, x0)[0]
-
-        def newer(new: Array, old: Array) -> Array:
-            assert rows is not None
-            is_new = (rows.step > before[:, None]) & (rows.step <= run.step[:, None])
-            return jnp.where(jnp.expand_dims(is_new, range(2, new.ndim)), new, old)
-
-        return run, jax.tree.map(newer, rows, carry[1])
-
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile.advance, run, until, until)[1])
-    return lax.while_loop(
-        lambda carry: jnp.any(carry[0].is_pending | carry[0].running & (carry[0].step < until)), one_round, (run, blank)
-    )
-
-
 def _with_history(
-    tile: Tile, run: Run, x0: Leaves, first: History, max_steps: Array, rows: int
+    tile: Tile, run: State, x0: Leaves, first: History, max_steps: Array, rows: int
 ) -> tuple[Report, History]:
-    assert tile.problem.recorder is not None
-    every = tile.problem.recorder.every
+    assert tile.recorder is not None
+    every = tile.recorder.every
     span = min(_ROWS * every, 2**31 - 1)
 
-    def chunk(run: Run, now: Array) -> tuple[Run, History | None]:
-        return _advance(tile, run, x0, now + jnp.minimum(span, max_steps - now))
+    def chunk(run: State, now: Array) -> tuple[State, History | None]:
+        return tile.descend(run, x0, now + jnp.minimum(span, max_steps - now))
 
     run, chunks = lax.scan(chunk, run, jnp.asarray(np.arange(max(-(-rows // _ROWS), 1)) * span, jnp.int32))
     report = tile.finish(run, x0)
+    if report.first is not None:
+        first = first._replace(loss=report.first[0], grad_norm=report.first[1])
     last = (-(-report.steps // every))[:, None]  # The row of the end point.
     index = jnp.arange(rows + 1, dtype=last.dtype)[None]
 

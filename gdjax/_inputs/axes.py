@@ -101,6 +101,17 @@ class Grid:
 
         return list(map(values, leaves))
 
+    def values_at(self, tree: T, lane: int) -> T:
+        """A marked tree with one lane's values, as the user gave them. A swept number is Python's."""
+
+        def value(leaf: object) -> object:
+            if not isinstance(leaf, Swept):
+                return leaf
+            picked = leaf.values[self.position(leaf.axis, np.array(lane))]
+            return picked.item() if isinstance(picked, np.generic) else picked
+
+        return jax.tree.map(value, tree)
+
     def mark(self, tree: T, default: str) -> T:
         """`tree` with each `over` replaced by its values, as `Swept` leaves."""
         if isinstance(tree, Over):

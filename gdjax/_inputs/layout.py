@@ -15,7 +15,7 @@ from jax import Array
 
 from gdjax._inputs import models
 from gdjax._inputs.arrays import as_array, is_numbers, is_rows, with_arrays
-from gdjax._tracing.packing import Packing
+from gdjax._tracing.packing import Packing, join
 from gdjax._tracing.trees import (
     Leaves,
     Structure,
@@ -26,6 +26,7 @@ from gdjax._tracing.trees import (
     is_key,
     is_numeric,
     is_traced,
+    merged,
     partition_by,
     split,
     values_of,
@@ -43,10 +44,19 @@ class Layout:
     packing: Packing
     fixed: Leaves  # The arrays that never change, such as masks.
     state: Leaves  # The model state at the start: that inside `x0`, and then `state`.
+    is_frozen: tuple[bool, ...] = ()  # For each pack, if any is frozen. Those are the last of `fixed`.
 
     def trees(self, params: Iterable[Array], state: Leaves, fixed: Leaves) -> tuple[ArrayTree, ...]:
         """What `fun` gets before `args`: `x0` as the user gave it, and `state` if there is one."""
+        if self.is_frozen:
+            params = merged(self.is_frozen, fixed[-sum(self.is_frozen) :], params)
         return self.structure.fill(self.packing.unpack(params), state, fixed)
+
+    def leaves_of(self, trees: tuple[ArrayTree, ...]) -> tuple[Leaves, Leaves]:
+        """The parameters and the model state that `trees` were made of, which may have axes in front."""
+        params, state = self.structure.groups_of(split(trees)[0], 3)[:2]
+        packs = zip(self.packing.group(params), self.packing.packs, self.is_frozen or itertools.repeat(False))  # noqa: B905
+        return [join(leaves, shapes) for leaves, shapes, is_frozen in packs if not is_frozen], state
 
     def model_and_state(
         self, params: Iterable[Array], state: Leaves, fixed: Leaves
@@ -94,7 +104,7 @@ class Layout:
         return self if all(map(operator.is_, state, self.state)) else replace(self, state=state)
 
 
-def packed(params: Leaves, layout: Layout, labels: Sequence[int]) -> tuple[Leaves, Layout]:
+def packed(params: Leaves, layout: Layout, labels: Sequence[Hashable]) -> tuple[Leaves, Layout]:
     """Pack neighbouring small leaves that have the same type, axis and label."""
     sizes = [example(leaf).size for leaf in params]
     largest = min(max(sum(sizes) // 2, 1024), _LARGEST_TO_PACK)  # Nor does it pay for a leaf that is most of the model.
@@ -107,6 +117,14 @@ def packed(params: Leaves, layout: Layout, labels: Sequence[int]) -> tuple[Leave
     packing = Packing(tuple(tuple(example(params[index]).shape for index in run) for _, run in runs))
     packs = zip(packing.group(params), packing.pack(map(values_of, params)), strict=True)
     return [with_values(leaves[0], pack) for leaves, pack in packs], replace(layout, packing=packing)
+
+
+def with_frozen(params: Leaves, layout: Layout, frozen_leaves: Sequence[bool]) -> tuple[Leaves, Layout]:
+    """The packs that are trained, and the layout that has the others among its fixed arrays."""
+    is_frozen = tuple(map(all, layout.packing.group(frozen_leaves)))
+    frozen = list(itertools.compress(params, is_frozen))
+    trained = [pack for pack, flag in zip(params, is_frozen, strict=True) if not flag]
+    return trained, replace(layout, fixed=layout.fixed + frozen, is_frozen=is_frozen)
 
 
 def lay_out(x0: object, state: object = None) -> tuple[Leaves, Layout]:

@@ -1,8 +1,8 @@
 """`gdjax.stream`: the items of a generator or a data loader, as trees of NumPy arrays."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import TypeAlias, TypeGuard, cast
 
 import jax
 import numpy as np
@@ -23,36 +23,67 @@ _MOST_EMPTY = 1000  # So many empty items in a row are the end of a loader that 
 class Loader:
     """What `stream` returns. A call puts a `Window` in its place."""
 
-    source: Iterable[object]
+    source: Iterable[object] | Callable[..., Iterable[object]]
+    args: tuple[object, ...]
     same_items: bool
     was_read: bool = False
 
-    def items(self) -> Iterator[Item]:
-        """Nothing is read until the first item is asked for."""
+    @property
+    def can_restart(self) -> bool:
+        """Whether it may be read once for each turn of runs. A data loader may shuffle anew, so it is read once."""
+        return _is_function(self.source) or isinstance(self.source, Sequence)
+
+    def items(self, args: tuple[object, ...]) -> Iterator[Item]:
+        """`args` are one run's values of the loader's. Nothing is made or read until the first item is asked for."""
         if self.was_read and isinstance(self.source, Iterator):
             raise ValueError(
                 "args: this stream's iterator was read by an earlier call. Make it anew, or give gdjax.stream "
-                "something that can be read again, such as a list or a data loader."
+                "a function that makes it."
             )
         self.was_read = True
-        return _as_arrays(_not_empty(_each(self.source)))
+        return _as_arrays(_not_empty(self._each(args)))
+
+    def _each(self, args: tuple[object, ...]) -> Iterator[object]:
+        source = self.source
+        if _is_function(source) and not _is_iterable(source := source(*args)):
+            raise TypeError(f"stream: the function must return an iterable of batches, not {type(source).__name__}.")
+        # Python would index a loader that has only a length and items until it raises, which slices never do.
+        if isinstance(source, Sized) and not hasattr(source, "__iter__"):
+            yield from (cast(Sequence[object], source)[index] for index in range(len(source)))
+        else:
+            yield from cast(Iterable[object], source)
 
 
-def stream(iterable: Iterable[object], *, same_items: bool = True) -> Loader:
+def stream(
+    source: Iterable[object] | Callable[..., Iterable[object]], *args: object, same_items: bool = True
+) -> Loader:
     """Inside `args`: hand `fun` the next item of a generator or a data loader at each step.
 
-    Items are fetched ahead, and each is read once for all runs. The end of the items stops the runs. The reported
-    loss is the mean over up to 32 items. A resumed call starts the iterable anew, and skips the items that were used.
+    Items are fetched ahead, and their end stops the runs. The reported loss is the mean over up to 32 items. A resumed
+    call starts the items anew, and skips those that were used.
 
     Args:
-        iterable: Any iterable of batches. A batch is an array, or a pytree or mapping of arrays.
-        same_items: Whether the iterable gives the same items each time. A resumed call checks that, by the first
+        source: An iterable of batches, or a function that makes one. A batch is an array, or a pytree or mapping of
+            arrays. With a function or a list, large runs can go in turn, and so take less memory.
+        args: Passed on to the function. They may hold `over`, as for a loader for each seed.
+        same_items: Whether the source gives the same items each time. A resumed call checks that, by the first
             ones. Pass False for a loader that shuffles anew.
     """
-    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-        mend = ": call it" if callable(iterable) else ""
-        raise TypeError(f"stream takes an iterable of batches, not a {type(iterable).__name__}{mend}.")
-    return Loader(iterable, bool(same_items))
+    if not _is_iterable(source) and not callable(source):
+        raise TypeError(
+            f"stream takes an iterable of batches or a function that makes one, not {type(source).__name__}."
+        )
+    if args and not _is_function(source):
+        raise TypeError("stream takes further arguments only for a function that makes the batches.")
+    return Loader(source, args, bool(same_items))
+
+
+def _is_iterable(source: object) -> bool:
+    return not isinstance(source, type) and (isinstance(source, Iterable) or hasattr(source, "__getitem__"))
+
+
+def _is_function(source: object) -> TypeGuard[Callable[..., Iterable[object]]]:
+    return callable(source) and not _is_iterable(source)
 
 
 def refuse_iterators(args: object) -> None:
@@ -73,14 +104,6 @@ def stacked(items: list[Item], capacity: int) -> ArrayTree:
         return rows
 
     return jax.tree.map(column, *items)
-
-
-def _each(source: Iterable[object]) -> Iterator[object]:
-    """Python would index a loader that has only a length and items until it raises, which slices never do."""
-    if isinstance(source, Sized) and not hasattr(source, "__iter__"):
-        yield from (cast(Sequence[object], source)[index] for index in range(len(source)))
-    else:
-        yield from source
 
 
 def _not_empty(items: Iterator[object]) -> Iterator[object]:

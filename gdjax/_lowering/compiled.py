@@ -2,23 +2,26 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax
 from jax import Array, ShapeDtypeStruct
+from jax.extend.core import Jaxpr
 
-from gdjax._descent import guarded
-from gdjax._descent.objective import STEP
-from gdjax._descent.run import Run
 from gdjax._lowering import window, xla_options
 from gdjax._lowering.one_kernel import as_one_kernel
 from gdjax._lowering.profile import Profile
+from gdjax._lowering.segments import Remembering, Target
+from gdjax._lowering.staged import Staged
 from gdjax._lowering.strategy import Strategy
-from gdjax._lowering.tile import ProblemDef
+from gdjax._lowering.tile import SolverDef
 from gdjax._lowering.tiling import CHANGES_STATE, Stage, over_tiles
+from gdjax._solver.history import History
+from gdjax._solver.objective import STEP
+from gdjax._solver.run import State
 from gdjax._tracing.precision import precision
 from gdjax._tracing.program import programs_in
 from gdjax._tracing.trees import Leaves, byte_count, example
@@ -26,11 +29,13 @@ from gdjax._tracing.trees import Leaves, byte_count, example
 CACHED_PROBLEMS = 32
 _SHORT_STEP = 100
 
+_Key = tuple[Stage, Strategy, jax.Device]
+
 
 class Signature(NamedTuple):
-    """All that a problem's compilations depend on. Each array stands as its shape and type in one lane."""
+    """All that a solver's compilations depend on. Each array stands as its shape and type in one lane."""
 
-    definition: ProblemDef
+    definition: SolverDef
     per_lane: tuple[ShapeDtypeStruct, ...]
     shared: tuple[ShapeDtypeStruct, ...]
     x0: tuple[ShapeDtypeStruct, ...]
@@ -38,7 +43,7 @@ class Signature(NamedTuple):
     random_bits: bool
 
     @classmethod
-    def of(cls, definition: ProblemDef, per_lane: Leaves, shared: Leaves, x0: Leaves) -> "Signature":
+    def of(cls, definition: SolverDef, per_lane: Leaves, shared: Leaves, x0: Leaves) -> "Signature":
         first, second, third = (tuple(map(example, leaves)) for leaves in (per_lane, shared, x0))
         return cls(definition, first, second, third, jax.enable_x64.value, jax.threefry_partitionable.value)
 
@@ -52,31 +57,38 @@ class Progress(NamedTuple):
 
 
 class Programs:
-    """One problem's stages, compiled for each strategy and device that asks for them.
+    """One solver's stages, compiled for each strategy and device that asks for them.
 
     A stage takes `(shared, per_lane, *inputs)`, with `plan.capacity` lanes in front of all but `shared` and scalars.
-    It returns `(output, progress), witness`, where the witness is that of `as_one_kernel` and may be dropped.
+    It returns its output, and the progress if it changes the state.
     """
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self._compiled: dict[tuple[Stage, Strategy, jax.Device], Future[jax.stages.Compiled]] = {}
+        self._compiled: dict[_Key, Future[jax.stages.Compiled] | Staged] = {}
         self._variants: dict[Signature, Programs] = {}
-        # Only leaves go in as arguments, since JAX's own caches would keep the problem's programs alive.
+        self._remembering = Remembering()
+        # Only leaves go in as arguments, since JAX's own caches would keep the solver's programs alive.
         fill, leaves = signature.definition.fill, (list(signature.per_lane), list(signature.shared))
-        self.run, self._row = jax.eval_shape(
-            lambda leaves, x0: guarded.start(fill(*leaves), x0), leaves, list(signature.x0)
-        )
-        self._has_minibatches = fill(*leaves).has_minibatches
-        step = jax.make_jaxpr(lambda leaves, run: guarded.step(fill(*leaves), run))(leaves, self.run)
+
+        def begin(leaves: tuple[Leaves, Leaves], x0: Leaves) -> tuple[State, History | None]:
+            state, seen = fill(*leaves).init(x0)
+            return state, seen.row
+
+        self.state, self.row = jax.eval_shape(begin, leaves, list(signature.x0))
+        solver = fill(*leaves)
+        self._has_batches, recorder = solver.cadence.batches > 0, solver.problem.recorder
+        step = jax.make_jaxpr(lambda leaves, state: fill(*leaves).step(state)[0])(leaves, self.state)
         differs = [True] * len(signature.per_lane) + [False] * len(signature.shared)
-        differs += [leaf is not self.run.step for leaf in jax.tree.leaves(self.run)]
+        differs += [leaf is not self.state.step for leaf in jax.tree.leaves(self.state)]
         self.profile = replace(
             Profile.of(step, differs),
-            calls_host=any(program.calls_host for program in programs_in(fill(*leaves))),
-            row_bytes=byte_count(self._row),
-            sync_period=guarded.sync_period(fill(*leaves)),
-            in_window=functools.cache(lambda: window.size(fill, self.run, *cast(tuple[Leaves, Leaves], leaves))),
+            calls_host=any(program.calls_host for program in programs_in(solver)),
+            row_bytes=byte_count(self.row),
+            params_bytes=byte_count(signature.x0),
+            has_metrics=recorder is not None and recorder.metrics is not None,
+            sync_period=solver.cadence.sync_period,
+            in_window=functools.cache(lambda: window.size(fill, self.state, *cast(tuple[Leaves, Leaves], leaves))),
         )
 
     def variant(self, signature: Signature) -> "Programs":
@@ -86,60 +98,83 @@ class Programs:
             variant.signature, variant._compiled, variant._variants = signature, {}, {}
         return self._variants.get(signature, self)
 
-    def get(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Compiled:
-        return self._compiled[stage, plan, device].result()
-
-    def has(self, stage: Stage, plan: Strategy, device: jax.Device) -> bool:
-        return (stage, plan, device) in self._compiled
+    def plans(self, device: jax.Device) -> list[Strategy]:
+        """Those whose steps have been compiled."""
+        return [plan for stage, plan, place in self._compiled if (stage, place) == ("advance", device)]
 
     def start(self, stages: list[Stage], plan: Strategy, device: jax.Device, pool: Executor) -> None:
         """Lower the stages here, where the caller's JAX settings hold. The `pool` compiles them meanwhile."""
-        for stage in (stage for stage in stages if not self.has(stage, plan, device)):
-            with precision(is_exact=True, platform=device.platform):  # These are gdjax's own products.
-                self._compiled[stage, plan, device] = pool.submit(self._compiler(stage, plan, device))
+        for stage in stages:
+            if (stage, plan, device) not in self._compiled:
+                with precision(is_exact=True, platform=device.platform):  # These are gdjax's own products.
+                    self._compiled[stage, plan, device] = self._start(stage, plan, device, pool)
 
     def wait(self, stage: Stage, plan: Strategy, device: jax.Device, pool: Executor) -> None:
-        """After this, any thread can `get` a stage that was started."""
-        if isinstance(self._compiled[stage, plan, device].exception(), jax.errors.JaxRuntimeError):
-            # XLA drops options in time. Without them, the code is only slower.
+        """After this, any thread can `call` a stage that was started."""
+        program = self._compiled[stage, plan, device]
+        if isinstance(program, Future) and isinstance(program.exception(), jax.errors.JaxRuntimeError):
+            # XLA drops options and hints in time. Without them, the code is only slower.
             with precision(is_exact=True, platform=device.platform):
                 plain = self.trace(stage, replace(plan, one_kernel=False), device).lower()
             self._compiled[stage, plan, device] = pool.submit(plain.compile)
 
-    def _compiler(self, stage: Stage, plan: Strategy, device: jax.Device) -> Callable[[], jax.stages.Compiled]:
-        # A review is many times as long as a step, and XLA compiles a long program far sooner as separate kernels.
-        if stage == "review" or (stage == "quick_review" and self.profile.equations > _SHORT_STEP):
-            plan = replace(plan, one_kernel=False)
-        traced, options = self.trace(stage, plan, device), {}
-        if device.platform == "cpu":
-            options = xla_options.for_cpu(stage, plan, traced.jaxpr.jaxpr, self._has_minibatches)
-        return functools.partial(traced.lower().compile, cast(dict[str, str | bool], options))
+    def call(self, key: _Key, inputs: list[object], protected: Collection[int]) -> tuple[object, Progress | None]:
+        """It empties `inputs`, and may overwrite the state among them, but for the arrays whose ids are `protected`."""
+        program = self._compiled[key]
+        if isinstance(program, Future):
+            return program.result()(*inputs)[0]
+        donated = set(map(id, jax.tree.leaves(inputs[2]))).difference(protected) if self._donates(key[0]) else set()
+        leaves = jax.tree.leaves(inputs)
+        inputs.clear()
+        return cast(tuple[tuple[object, Progress | None], None], program(leaves, donated))[0]
 
     def trace(self, stage: Stage, plan: Strategy, device: jax.Device) -> jax.stages.Traced:
+        """Beside its result, the program returns the witness of `as_one_kernel`."""
+
         def widen(leaf: ShapeDtypeStruct) -> ShapeDtypeStruct:
-            return ShapeDtypeStruct((plan.capacity, *leaf.shape), leaf.dtype)
+            return ShapeDtypeStruct(leaf.shape if plan.is_bare else (plan.capacity, *leaf.shape), leaf.dtype)
 
         signature, place = self.signature, jax.sharding.make_single_device_sharding(device)
-        per_lane, x0, run = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.run))
-        inputs = {"begin": (x0,), "advance": (run, STEP, STEP), "score": (run,)}.get(stage, (run, x0))
+        per_lane, x0, state = jax.tree.map(widen, (list(signature.per_lane), list(signature.x0), self.state))
+        inputs = {"begin": (x0,), "advance": (state, STEP, STEP), "score": (state,)}.get(stage, (state, x0))
         if "review" in stage:  # These differentiate the gradient, which the rewrites do not allow.
             plan = replace(plan, rewrites=(), rows_last=False)
         layout = plan if stage in CHANGES_STATE else plan.for_one_pass()
 
         def run_stage(shared: Leaves, per_lane: Leaves, *inputs: object) -> tuple[object, Progress | None]:
-            output = over_tiles(stage, signature.definition, layout, self._row, shared, per_lane, *inputs)
-            return output, _progress(jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, Run))[0])
+            output = over_tiles(stage, signature.definition, layout, self.row, shared, per_lane, *inputs)
+            if stage != "begin" and stage not in CHANGES_STATE:
+                return output, None
+            # As outputs of their own, these can be read without keeping the state's buffers from being donated.
+            new = cast(tuple[State, History | None], output)[0]
+            return output, Progress(new.run.cause, new.step, signature.definition.fill(per_lane, shared).progress(new))
 
         fun = as_one_kernel(run_stage) if plan.one_kernel else lambda *inputs: (run_stage(*inputs), None)
-        # A callback may raise, and the state must outlive that.
-        donated = (2,) if stage in CHANGES_STATE and not self.profile.calls_host else ()
-        program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=donated)
+        program = jax.jit(fun, in_shardings=place, out_shardings=place, donate_argnums=[2] * self._donates(stage))
         return program.trace(list(signature.shared), per_lane, *inputs)
+
+    def _donates(self, stage: Stage) -> bool:
+        """A callback may raise, and the state must outlive that."""
+        return stage in CHANGES_STATE and not self.profile.calls_host
+
+    def _start(
+        self, stage: Stage, plan: Strategy, device: jax.Device, pool: Executor
+    ) -> Future[jax.stages.Compiled] | Staged:
+        # A review is many times as long as a step, and XLA compiles a long program far sooner as separate kernels.
+        if stage == "review" or (stage == "quick_review" and self.profile.equations > _SHORT_STEP):
+            plan = replace(plan, one_kernel=False)
+        traced, options = self.trace(stage, plan, device), self._options(stage, plan, device)
+        if (plan.outlines_loss or plan.outlines_metrics) and "review" not in stage:
+            target = Target(device, self._options("advance", plan, device), donates=not self.profile.calls_host)
+            staged = Staged(traced, target, self._remembering)
+            staged.start(pool)
+            return staged
+        return pool.submit(traced.lower().compile, cast(dict[str, str | bool], options(traced.jaxpr.jaxpr)))
+
+    def _options(self, stage: Stage, plan: Strategy, device: jax.Device) -> Callable[[Jaxpr], xla_options.Options]:
+        if device.platform != "cpu":
+            return lambda _: {}
+        return functools.partial(xla_options.for_cpu, stage, plan, has_minibatches=self._has_batches)
 
 
 programs = functools.lru_cache(CACHED_PROBLEMS)(Programs)
-
-
-def _progress(run: object) -> Progress | None:
-    """As outputs of their own, these can be read without keeping the run's buffers from being donated."""
-    return Progress(run.state.cause, run.step, (run.best or run.state.point).loss) if isinstance(run, Run) else None

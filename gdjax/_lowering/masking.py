@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax._descent import guarded, report
-from gdjax._descent.history import History
-from gdjax._descent.problem import Problem
-from gdjax._descent.run import Run
 from gdjax._inputs.data import Minibatches
 from gdjax._lowering import draws
+from gdjax._solver.history import History
+from gdjax._solver.problem import Problem
+from gdjax._solver.run import State
+from gdjax._solver.solver import Solver
 from gdjax._tracing.trees import Leaves, node, select, static
 
 
@@ -36,8 +36,8 @@ class _DrawnAhead(Minibatches):
 
 
 def block(
-    problem: Problem, run: Run, own_end: Array | None, steps: Array, end: Array, has_rows: bool, unroll: int
-) -> tuple[Run, History | None]:
+    solver: Solver, state: State, own_end: Array | None, steps: Array, end: Array, has_rows: bool, unroll: int
+) -> tuple[State, History | None]:
     """A masked step for each of `steps` before `end`, in a loop of known length, for which a GPU's host need not wait.
 
     Without `own_end`, the lane moves only when `steps` has its own step. The shuffles of all steps take one kernel.
@@ -48,41 +48,40 @@ def block(
         look_up = partial(lax.dynamic_index_in_dim, table, keepdims=False, allow_negative_indices=False)
         return _DrawnAhead(stream.data, stream.key, stream.size, lambda step: look_up(step - steps[0]))
 
-    streams = [ahead(stream) if isinstance(stream, Minibatches) else stream for stream in problem.objective.streams]
-    problem = replace(problem, objective=replace(problem.objective, streams=streams))
+    objective = solver.problem.objective
+    streams = [ahead(stream) if isinstance(stream, Minibatches) else stream for stream in objective.streams]
+    solver = solver.with_problem(replace(solver.problem, objective=replace(objective, streams=streams)))
 
-    def one(run: Run, now: Array) -> tuple[Run, History | None]:
-        moves = run.running & (now < end) & (run.step == now if own_end is None else run.step < own_end)
-        run = step(problem, run, moves, now if own_end is None else None, repeats=False)
-        return run, report.row(problem, run.state.point) if has_rows else None
+    def one(state: State, now: Array) -> tuple[State, History | None]:
+        moves = state.running & (now < end) & (state.step == now if own_end is None else state.step < own_end)
+        state = step(solver, state, moves, now if own_end is None else None, repeats=False)
+        return state, solver.problem.row(state.run.point) if has_rows else None
 
-    return lax.scan(one, run, steps, unroll=unroll)
+    return lax.scan(one, state, steps, unroll=unroll)
 
 
 def step(
-    problem: Problem,
-    run: Run,
+    solver: Solver,
+    state: State,
     moves: Array,
     now: Array | None = None,
     counters: dict[int, Array] | None = None,
     *,
     repeats: bool,
-) -> Run:
+) -> State:
     """Lanes that share a clock get it as `now`, and `counters` for those places of the optimizer's state.
 
     `repeats` says whether the device gives the same result twice, which a GPU's sums need not.
     """
-    opt_state = [(counters or {}).get(index, leaf) for index, leaf in enumerate(run.state.opt_state)]
-    masked = _Masked(problem.objective, problem.optimizer, problem.rule, problem.recorder, problem.keep_best, moves)
-    state = run.state._replace(
-        point=run.state.point._replace(step=run.step if now is None else now), opt_state=opt_state
-    )
-    moved = guarded.step(masked, run._replace(state=state))
+    problem, run, old = solver.problem, state.run, state.run.point
+    masked = solver.with_problem(_Masked(problem.objective, problem.optimizer, problem.rule, problem.recorder, moves))
+    opt_state = [(counters or {}).get(index, leaf) for index, leaf in enumerate(run.opt_state)]
+    on_clock = replace(run, point=old if now is None else old._replace(step=now), opt_state=opt_state)
+    moved, _ = masked.step(state.with_run(on_clock))
     # The parameters are masked already. Without noise or state, so are the loss and the gradient that follow from them.
-    new, old = moved.state.point, run.state.point
     is_steady = repeats and not (problem.objective.streams or old.model_state)
-    point = new._replace(step=old.step) if is_steady else old._replace(params=new.params)
-    return jax.tree.map(partial(_blend, moves), moved, run._replace(state=run.state._replace(point=point)))
+    point = moved.run.point._replace(step=old.step) if is_steady else old._replace(params=moved.run.point.params)
+    return jax.tree.map(partial(_blend, moves), moved, state.with_run(replace(run, point=point)))
 
 
 def _blend(moves: Array, new: Array, old: Array) -> Array:

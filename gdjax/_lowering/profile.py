@@ -29,7 +29,9 @@ class Profile:
     has_convolution: bool = False
     has_loop: bool = False  # Whether it holds a loop of unknown length, so that `work` is only a floor.
     calls_host: bool = False  # Whether any of the user's functions has a callback.
-    sync_period: int | None = None  # As `guarded.sync_period`.
+    params_bytes: int = 0
+    has_metrics: bool = False
+    sync_period: int | None = None  # As in the solver's `Cadence`.
     in_window: Callable[[], tuple[int, int] | None] = field(default=lambda: None, compare=False)  # As `window.size`.
 
     @classmethod

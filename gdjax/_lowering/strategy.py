@@ -24,6 +24,8 @@ _WINDOW_STEPS, _BLOCK_STEPS = 1024, 32
 _WINDOW_NUMBERS, _WINDOW_WORK = 200, 1200  # A thread with more of either takes over 5 seconds to compile.
 _MOST_UNCOVERED = 0.02
 _CPU_RULES = convolutions.convolve, functions.log1p, indexing.by_comparison, packs.cut_at_offsets, products.as_matrices
+_NETWORK_RULES = (*_CPU_RULES, products.sum_of_rows)  # For one lane.
+_STAGED_WORK, _STAGED_BYTES = 2**27, 2**22  # A step of so many operations, or parameters, takes milliseconds.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class Strategy:
     on_gpu: bool = False  # Then tiles narrow as lanes end, and a sum may round differently each time.
     fills_cores: bool = False  # Whether each core has lanes of its own, so that XLA need not spread an operation.
     brief_ends: bool = False  # Whether the first and last stage are too short to repay optimised code.
+    outlines_loss: bool = False  # Whether the host sequences the steps, through `staged`, and compiles the loss once.
+    outlines_metrics: bool = False  # The same for the rows of history, and the metrics.
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether a call takes one run, whose arrays have no axis of lanes, and so can be handed on as they are."""
+        return self.outlines_loss
 
     @property
     def capacity(self) -> int:
@@ -56,6 +65,12 @@ class Strategy:
         fits = (width for width in range(self.pass_width or self.width, self.width) if self.width % width == 0)
         width = next(fits, self.width)
         return replace(self, width=width, tiles=self.capacity // width)
+
+    def can_give_way_to(self, known: "Strategy") -> bool:
+        """Whether a plan that is compiled already is as good, but for lanes that fill its tiles less evenly."""
+        is_near = known.capacity <= 2 * self.capacity <= 4 * known.capacity and (known.width > 1) == (self.width > 1)
+        sizes = {name: getattr(self, name) for name in ("width", "tiles", "rows", "brief_ends")}
+        return is_near and not self.elementwise and replace(known, **sizes) == self
 
     def halved(self) -> "Strategy":
         if self.width > 1:
@@ -74,7 +89,7 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
     """`free_bytes` is what one worker may use, and `epoch` is the batches in the whole data, if there are any."""
     share = math.ceil(lanes / workers)
     if platform == "cpu":
-        strategy = _for_cpu(profile, lanes, share, has_minibatches=epoch > 0)
+        strategy = _staged_if_slow(profile, _for_cpu(profile, lanes, share, has_minibatches=epoch > 0))
     else:
         strategy = _for_gpu(profile, share, free_bytes, has_minibatches=epoch > 0)
     most_rows = min(max(_CALL_WORK // profile.work, 64), 4096)
@@ -82,6 +97,15 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
     rows = profile.row_bytes and min(max(history_bytes // (profile.row_bytes * strategy.capacity), 2), most_rows)
     is_brief = platform == "cpu" and lanes * profile.work * max(epoch, 1) <= _BRIEF_WORK
     return replace(strategy, rows=rows, fills_cores=lanes >= workers, brief_ends=is_brief)
+
+
+def _staged_if_slow(profile: Profile, plan: Strategy) -> Strategy:
+    """The host takes about 0.3 ms to sequence a step or a row, which must be little beside their work."""
+    if plan.width == 1 and (profile.work >= _STAGED_WORK or profile.params_bytes >= _STAGED_BYTES):
+        return Strategy(1, rewrites=_NETWORK_RULES, library=True, outlines_loss=True, outlines_metrics=True)
+    between_rows = profile.work * plan.width * (profile.sync_period or 0)
+    is_plain = plan.tiles == 1 and not plan.elementwise
+    return replace(plan, outlines_metrics=profile.has_metrics and is_plain and between_rows >= _STAGED_WORK)
 
 
 def _for_cpu(profile: Profile, lanes: int, share: int, has_minibatches: bool) -> Strategy:
@@ -125,7 +149,7 @@ def _in_products(profile: Profile, share: int, is_network: bool, has_minibatches
     # On minibatches wider layers gain too, since the sums over their rows then need no tree: see `xla_options`.
     is_narrow = profile.widest_layer <= _NARROW_LAYER or (has_minibatches and width > 1)
     rows_last = is_narrow and profile.widest_layer > 0 and not would_transpose
-    rules = _CPU_RULES + (products.sum_of_rows,) * (width == 1 and is_network)
+    rules = _NETWORK_RULES if width == 1 and is_network else _CPU_RULES
     return Strategy(width, rows_last=rows_last, rewrites=rules, library=True)
 
 

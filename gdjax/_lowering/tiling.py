@@ -7,24 +7,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax._descent.history import History
-from gdjax._descent.run import Run
 from gdjax._lowering.strategy import Strategy
-from gdjax._lowering.tile import ProblemDef, Tile
+from gdjax._lowering.tile import SolverDef, Tile
+from gdjax._solver.history import History
+from gdjax._solver.run import State
 from gdjax._tracing.trees import Leaves
 
 # The methods of `Tile`.
-Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish", "recheck", "salvage"]
-_Output = tuple[Run, History | None]
+Stage = Literal["begin", "advance", "quick_review", "review", "score", "finish", "recheck", "remeasure", "salvage"]
+_Output = tuple[State, History | None]
 
-CHANGES_STATE = "advance", "quick_review", "review"
+CHANGES_STATE = "advance", "quick_review", "review", "remeasure"
 
 
 def over_tiles(
-    stage: Stage, definition: ProblemDef, plan: Strategy, row: History | None, shared: Leaves, *inputs: object
+    stage: Stage, definition: SolverDef, plan: Strategy, row: History | None, shared: Leaves, *inputs: object
 ) -> object:
     """`inputs` are the lanes' own values and the stage's arguments. `row` has the shapes of a row of history."""
-    scalars = [cast(Array, value) for value in inputs if getattr(value, "shape", None) == ()]
+    scalars = cast(tuple[Array, ...], inputs[2:] if stage == "advance" else ())
     lanes = inputs[: len(inputs) - len(scalars)]
 
     def one(tile: tuple[object, ...]) -> _Output:
@@ -32,10 +32,10 @@ def over_tiles(
 
     if plan.tiles == 1:
         return one(lanes)
-    if stage not in CHANGES_STATE:
+    if stage not in CHANGES_STATE or stage == "remeasure":
         tiles = jax.tree.map(lambda leaf: leaf.reshape(plan.tiles, plan.width, *leaf.shape[1:]), lanes)
         return jax.tree.map(lambda leaf: leaf.reshape(plan.capacity, *leaf.shape[2:]), lax.map(one, tiles))
-    run, rows = cast(Run, lanes[1]), None
+    run, rows = cast(State, lanes[1]), None
     if stage == "advance":
         rows = jax.tree.map(lambda cell: jnp.zeros((plan.capacity, plan.rows, *cell.shape), cell.dtype), row)
     is_due = run.running & (run.step < scalars[0]) if stage == "advance" else run.is_pending
@@ -66,4 +66,6 @@ def _in_place(
         new_run, new_rows = one(tile)
         return next_start(start + 1), (jax.tree.map(put, run, new_run, tile[1]), jax.tree.map(put, rows, new_rows))
 
-    return lax.while_loop(lambda carry: carry[0] < len(is_due), visit, (next_start(0), (cast(Run, lanes[1]), rows)))[1]
+    return lax.while_loop(lambda carry: carry[0] < len(is_due), visit, (next_start(0), (cast(State, lanes[1]), rows)))[
+        1
+    ]

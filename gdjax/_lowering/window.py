@@ -15,48 +15,46 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from gdjax._descent import guarded
-from gdjax._descent.problem import Problem
-from gdjax._descent.run import Run
-from gdjax._descent.status import Cause
 from gdjax._lowering import scalars
+from gdjax._solver.run import State
+from gdjax._solver.solver import Solver
+from gdjax._solver.status import Cause
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves, example, select
 
-Fill = Callable[[Leaves, Leaves], Problem]
+Fill = Callable[[Leaves, Leaves], Solver]
 Reducer = Callable[[Sequence[Array], Sequence[Array]], tuple[Array, ...]]
 
 
-def trace_step(fill: Fill, run: Run, per_lane: Leaves, shared: Leaves) -> ClosedJaxpr:
+def trace_step(fill: Fill, runs: State, per_lane: Leaves, shared: Leaves) -> ClosedJaxpr:
     """One lane's step with all its guards, up to a last step. The first leaf of a run is its step."""
 
-    def step(run: Run, last: Array, per_lane: Leaves, shared: Leaves) -> Run:
-        problem = replace(fill(per_lane, shared), recorder=None)
-        moved = guarded.step(problem, run)
-        moved, _ = guarded.sync(problem, moved, moved.step, has_arrived=jnp.bool_(True))
-        return select(run.running & (run.step < last), moved, run)
+    def step(state: State, last: Array, per_lane: Leaves, shared: Leaves) -> State:
+        solver = fill(per_lane, shared)
+        moved = solver.with_problem(replace(solver.problem, recorder=None)).step_and_sync(state)
+        return select(state.running & (state.step < last), moved, state)
 
-    return jax.make_jaxpr(step)(*jax.tree.map(example, (run, run.step, per_lane, shared)))
+    return jax.make_jaxpr(step)(*jax.tree.map(example, (runs, runs.step, per_lane, shared)))
 
 
-def size(fill: Fill, run: Run, per_lane: Leaves, shared: Leaves) -> tuple[int, int] | None:
+def size(fill: Fill, runs: State, per_lane: Leaves, shared: Leaves) -> tuple[int, int] | None:
     """The numbers that a thread would hold and the operations of its step, or None if the problem cannot go in one."""
-    problem = fill(per_lane, shared)
-    if problem.objective.streams or problem.is_monitored or guarded.has_quick_rows(problem):
+    solver = fill(per_lane, shared)
+    if solver.problem.objective.streams or not solver.cadence.knows_score or solver.cadence.has_quick_rows:
         return None
-    program = trace_step(fill, run, per_lane, shared)
+    program = trace_step(fill, runs, per_lane, shared)
     inputs = [jaxprs.aval(var).size for var in program.jaxpr.invars]
     is_covered = all(map(scalars.covers, jaxprs.equations(program.jaxpr)))
     return (sum(inputs), jaxprs.cost(program.jaxpr).work) if is_covered else None
 
 
-def advance(fill: Fill, run: Run, last: Array, per_lane: Leaves, shared: Leaves, length: int) -> Run:
+def advance(fill: Fill, runs: State, last: Array, per_lane: Leaves, shared: Leaves, length: int) -> State:
     """Take each lane to its `last` step, `length` steps in a kernel. Lanes are in front of all but `shared`."""
-    one_run, one_lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), (run, per_lane))
-    program, leaves, lanes = trace_step(fill, one_run, one_lane, shared), jax.tree.leaves(run), len(last)
+    one_run, one_lane = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), (runs, per_lane))
+    program, leaves, lanes = trace_step(fill, one_run, one_lane, shared), jax.tree.leaves(runs), len(last)
     everywhere = [jnp.broadcast_to(leaf, (lanes, *leaf.shape)) for leaf in shared]
     state, constants = _columns(leaves), _columns([last, *per_lane, *everywhere])
-    cause = sum(leaf[0].size for leaf in itertools.takewhile(lambda leaf: leaf is not run.state.cause, leaves))
+    cause = sum(leaf[0].size for leaf in itertools.takewhile(lambda leaf: leaf is not runs.run.cause, leaves))
 
     def reducer(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, ...]:
         is_ahead = second[0] > first[0]
@@ -89,7 +87,7 @@ def advance(fill: Fill, run: Run, last: Array, per_lane: Leaves, shared: Leaves,
     state = part(lax.while_loop(goes_on, one_kernel, join(state)))
     rest = iter(state)
     leaves = [jnp.stack(list(itertools.islice(rest, leaf[0].size)), 1).reshape(leaf.shape) for leaf in leaves]
-    return jax.tree.unflatten(jax.tree.structure(run), leaves)
+    return jax.tree.unflatten(jax.tree.structure(runs), leaves)
 
 
 def reduce_copies(reducer: Reducer, columns: Leaves, identity: list[np.ndarray], count: int) -> Leaves:

@@ -1,6 +1,7 @@
 """The options that a stage is compiled with on a CPU. Each one changes the time, and at most the rounding."""
 
 import math
+from typing import cast
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -19,7 +20,16 @@ _SHORT_SUM = 32  # XLA makes no tree of these.
 _LONGEST_PLAIN_SUM = 2**17  # In float32, a plain sum of this many equal terms may be off by 1e-4.
 
 
+def compile_with(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(cast(dict[str, str | bool], options))
+    except jax.errors.JaxRuntimeError:  # XLA drops options in time. Without them, the code is only slower.
+        return lowered.compile()
+
+
 def for_cpu(stage: str, plan: Strategy, program: Jaxpr, has_minibatches: bool) -> Options:
+    if plan.outlines_loss and "review" not in stage:  # XLA's own choices suit large arrays.
+        return {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
     # The search for a minimum needs the last digits of a sum, and training on batches does not.
     longest = _LONGEST_PLAIN_SUM if has_minibatches and "review" not in stage else _SHORT_SUM
     equations = list(jaxprs.equations(program))

@@ -1,17 +1,15 @@
 """What to try after a run that did not converge. Each piece of advice rests on the run's evidence."""
 
 import math
-from typing import TYPE_CHECKING
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._descent.finding import Shape
+from gdjax._results.outcome import Row
 from gdjax._tracing.trees import is_array, is_key
-
-if TYPE_CHECKING:
-    from gdjax._results.result import Result
+from gdjax._verdict.finding import Shape
 
 _FAR_WORSE = "The loss ended far worse than it began: the learning rate is too large, so try a smaller one."
 _SPENT = "The schedule's rate is too small here to move the parameters, so more steps help only with a longer schedule."
@@ -21,53 +19,53 @@ _DECAY = (
 )
 
 
-def on_budget(result: "Result") -> str:
+def on_budget(result: Row) -> str:
     evidence = result.evidence
-    if _rise(result, "start_loss") > 1:
+    if _rise(result, evidence.start_loss) > 1:
         return _FAR_WORSE
-    if not result.rules:
+    if not result.goal.rules:
         return ""
-    if evidence.get("searches"):
+    if evidence.searches:
         return "Raise max_steps and pass resume=result."
-    if evidence.get("is_spent"):
+    if evidence.is_spent:
         return _SPENT
-    has_settled = evidence.get("shape") or _rise(result, "previous_loss") == 0  # Only such a run gets a review.
-    if evidence.get("decays") and has_settled:
+    has_settled = evidence.shape or _rise(result, evidence.previous_loss) == 0  # Only such a run gets a review.
+    if evidence.decays and has_settled:
         return _DECAY
-    if _rise(result, "start_loss") > 0:
+    if evidence.batches is None and _rise(result, evidence.start_loss) > 0:  # A first batch may have been an easy one.
         return "The loss ended worse than it began: try a smaller learning rate."
-    if evidence.get("is_noisy") and evidence.get("has_schedule"):
+    if evidence.is_noisy and evidence.has_schedule:
         return "If the loss still falls, give more steps and a longer schedule."
-    if evidence.get("is_noisy"):
+    if evidence.is_noisy:
         return "If the loss still falls, resume with a larger max_steps. Only a decaying rate gets below the noise."
-    if _rise(result, "previous_loss") > 16 * _precision(result).eps:
+    if _rise(result, evidence.previous_loss) > 16 * _precision(result).eps:
         return "The last step made the loss worse: a smaller or decaying learning rate may let the run settle."
-    if evidence.get("stride") == 0 and result.steps:
+    if evidence.stride == 0 and result.steps:
         return "The last step did not move the parameters: the learning rate may be too small."
     return "Raise max_steps and pass resume=result, or try another learning rate."
 
 
-def on_stall(result: "Result") -> str:
+def on_stall(result: Row) -> str:
     evidence, info = result.evidence, _precision(result)
-    shape, stride = Shape(int(evidence.get("shape", 0))), float(evidence.get("stride", math.nan))
-    slope, loss, eps = float(result.grad_norm), abs(float(evidence["last_loss"])), float(info.eps)
+    shape, stride = Shape(int(evidence.shape or 0)), math.nan if evidence.stride is None else float(evidence.stride)
+    slope, loss, eps = float(result.grad_norm), abs(float(evidence.last_loss)), float(info.eps)
     size = math.hypot(*(np.linalg.norm(np.abs(leaf).astype(float)) for leaf in _floats(result)))
     wider = "" if info.bits == 64 else ", or use float64, with jax_enable_x64 set at the program's start"
-    changes = [evidence[f"measure{i}"] for i in range(len(result.rules)) if evidence.get(f"fired{i}")]
+    changes = [float(x.measure) for x in evidence.readings if x.fired and x.measure is not None]
     is_moving, promised = stride > max(1e-3, 16 * eps) * size, stride * slope  # A step's gain, to first order.
-    if _rise(result, "start_loss") > 1:
+    if _rise(result, evidence.start_loss) > 1:
         return _FAR_WORSE
     if slope == 0 or shape in (Shape.SADDLE, Shape.MAXIMUM, Shape.PLATEAU):
         return "Descent cannot get further from here: try another start."
     if loss > float(info.max) / 1e3:
         return "The loss has run to the end of its type's range: it is likely unbounded."
-    if evidence.get("is_spent"):
+    if evidence.is_spent:
         return _SPENT
-    if evidence.get("decays"):
+    if evidence.decays:
         return _DECAY
     if shape == Shape.UNRESOLVED:
         return f"Centre and scale the data, or drop parameters that nearly repeat others{wider}."
-    if evidence.get("searches") and not changes:
+    if evidence.searches and not changes:
         tell = "" if shape else " The default rule, stop.at_minimum(), tells whether this is a minimum."
         return (
             f"The line search finds no way on, as at a kink, at the floor of {info.dtype}, or with a wrong grad.{tell}"
@@ -88,17 +86,17 @@ def on_stall(result: "Result") -> str:
     )
 
 
-def _rise(result: "Result", since: str) -> float:
+def _rise(result: Row, since: chex.Array | None) -> float:
     """How much worse the last loss is than an earlier one, relative to that."""
-    last = float(result.evidence["last_loss"])
-    earlier = float(result.evidence.get(since, last))
+    last = float(result.evidence.last_loss)
+    earlier = last if since is None else float(since)
     return result.sign * (last - earlier) / (abs(earlier) or 1)
 
 
-def _floats(result: "Result") -> list[np.ndarray]:
+def _floats(result: Row) -> list[np.ndarray]:
     arrays = [leaf for leaf in jax.tree.leaves(result.params) if is_array(leaf) and not is_key(leaf)]
     return [np.asarray(leaf) for leaf in arrays if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
 
-def _precision(result: "Result") -> np.finfo:
-    return max((jnp.finfo(leaf.dtype) for leaf in _floats(result)), key=lambda info: float(info.eps))
+def _precision(result: Row) -> np.finfo:
+    return max((jnp.finfo(leaf.dtype) for leaf in _floats(result) or [result.loss]), key=lambda info: float(info.eps))

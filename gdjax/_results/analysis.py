@@ -2,21 +2,18 @@
 
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from gdjax._descent.history import find_metric
-from gdjax._descent.status import Cause
 from gdjax._inputs import checks
 from gdjax._results import settings
+from gdjax._results.medians import Medians
+from gdjax._results.outcome import Outcome, Table
 from gdjax._results.ragged import Ragged
-from gdjax._results.result import Outcome
+from gdjax._solver.history import find_metric
+from gdjax._solver.status import Cause
 from gdjax._tracing.trees import is_array, is_key
-
-if TYPE_CHECKING:
-    from gdjax._results.runs import Sweep
 
 
 def extra(module: str, name: str) -> ModuleType:
@@ -30,12 +27,12 @@ def extra(module: str, name: str) -> ModuleType:
 
 def measure(runs: Outcome, by: str | None = None, argument: str = "by") -> tuple[str, np.ndarray, int]:
     """The name and the values of the loss or of a metric, and the sign that makes lower better."""
-    by = by or runs.monitor or "loss"
+    by = by or runs.goal.monitor or "loss"
     if by == "loss":
         return by, np.asarray(runs.loss).astype(float), runs.sign
     if runs.metrics is None:
         raise ValueError(f"{argument} must be 'loss' or 'steps', not {by!r}: these runs recorded no metrics.")
-    by = runs.monitor if runs.monitor == f"-{by}" else by  # The call has said which way is better.
+    by = runs.goal.monitor if runs.goal.monitor == f"-{by}" else by  # The call has said which way is better.
     values, sign = find_metric(argument, by, runs.metrics, lambda leaf: np.size(leaf) == np.size(runs.cause))
     return by.removeprefix("-"), np.asarray(values).astype(float).reshape(runs.shape), sign
 
@@ -46,13 +43,13 @@ def scores(runs: Outcome, by: str | None = None) -> np.ndarray:
     return np.where(runs.failed | np.isnan(values), np.inf, sign * values)
 
 
-def without_pruned(runs: "Sweep", scores: np.ndarray) -> np.ndarray:
+def without_pruned(runs: Table, scores: np.ndarray) -> np.ndarray:
     """`scores`, but infinite for the runs that lost a cut which another run outlasted. Only the rest may win."""
     reach = np.where(runs.cause == Cause.PRUNED, runs.steps, np.inf).reshape(scores.shape)
     return np.where(reach < reach.max(where=scores < np.inf, initial=0), np.inf, scores)
 
 
-def far_worse(runs: "Sweep") -> np.ndarray:
+def far_worse(runs: Table) -> np.ndarray:
     """The runs that converged at a far worse loss than another run on the same problem reached, as dead networks do."""
 
     def is_problem(axis: str) -> bool:
@@ -62,27 +59,27 @@ def far_worse(runs: "Sweep") -> np.ndarray:
     problem = settings.groups(runs, filter(is_problem, runs.settings))
     lowest = np.full(problem.max() + 1, np.inf)
     np.minimum.at(lowest, problem, losses.ravel())
-    best, start = lowest[problem].reshape(runs.shape), sign * np.asarray(runs.evidence["start_loss"]).astype(float)
+    best, start = lowest[problem].reshape(runs.shape), sign * np.asarray(runs.evidence.start_loss).astype(float)
     with np.errstate(invalid="ignore"):
         gap, gain = losses - best, np.maximum(start - best, 1e-3 * np.abs(best))
         return runs.converged & ((gap > gain / 10) | ((gap > gain / 200) & (gap > 10 * best) & (best >= 0)))
 
 
-def succeeded(runs: "Sweep") -> np.ndarray:
+def succeeded(runs: Table) -> np.ndarray:
     return runs.converged & ~far_worse(runs)
 
 
-def costs(runs: "Sweep", by: str | None) -> np.ndarray:
+def costs(runs: Table, by: str | None) -> np.ndarray:
     """`scores`, which may also be the steps that a run took to succeed."""
     return np.where(succeeded(runs), runs.steps, np.inf) if by == "steps" else scores(runs, by)
 
 
-def ties(runs: "Sweep", found: settings.Medians) -> np.ndarray:
+def ties(runs: Table, found: Medians) -> np.ndarray:
     """The settings that converged to the best loss, but for rounding. A monitored metric has no such ties."""
     typical = found.typical[np.nanargmin(found.median)]
-    gained = abs(float(np.ravel(runs.evidence["start_loss"])[typical]) - float(np.ravel(runs.loss)[typical]))
+    gained = abs(float(np.ravel(runs.evidence.start_loss)[typical]) - float(np.ravel(runs.loss)[typical]))
     is_close = found.median <= np.nanmin(found.median) + 1e-4 * gained
-    return is_close & np.ravel(runs.converged)[found.typical] & (runs.monitor is None)
+    return is_close & np.ravel(runs.converged)[found.typical] & (runs.goal.monitor is None)
 
 
 def as_rows(params: object, count: int) -> np.ndarray:
@@ -93,10 +90,12 @@ def as_rows(params: object, count: int) -> np.ndarray:
     return np.hstack([part.astype(float) for part in parts])
 
 
-def clusters(runs: "Sweep", tol: float) -> list[np.ndarray]:
+def clusters(runs: Table, tol: float) -> list[np.ndarray]:
     """The converged lanes in groups, best first. Each group is the best lane left, and all within `tol` of it."""
     if isinstance(runs.params, Ragged):
-        raise ValueError("minima needs parameters of one shape: select a part of the sweep first.")
+        raise ValueError(
+            "minima needs parameters of one shape, which all runs have kept: select a part of the sweep first."
+        )
     tol = float(checks.real("tol", tol))
     lanes = np.flatnonzero(runs.converged)
     lanes = lanes[np.argsort(scores(runs, "loss").ravel()[lanes], kind="stable")]

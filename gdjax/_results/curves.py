@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from gdjax._descent.history import History, Log, padding
 from gdjax._results import ragged
+from gdjax._solver.history import History, Log, padding
 
 Curves = History | list[Log]  # Under `jit`, and for one run, they are a padded `History`.
 

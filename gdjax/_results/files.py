@@ -1,74 +1,93 @@
 """What a file holds, under keys that never change. `docs/files.md` describes them."""
 
 import os
-from typing import cast
+from typing import TypedDict, cast
 
+import jax
 import numpy as np
+from chex import ArrayTree
 
-from gdjax._descent.history import History, Log
-from gdjax._results import format_1, format_2, pieces, storage
+from gdjax._inputs.axes import Settings
+from gdjax._results import format_1, format_2, pieces, ragged, storage
+from gdjax._results.curves import Curves
+from gdjax._results.outcome import Columns, Goal, Outcome, Row, Table
+from gdjax._results.pieces import Checkpoint
 from gdjax._results.ragged import Ragged
-
-# The file's key for each field of a result.
-_KEYS = {
-    "params": "params",
-    "loss": "loss",
-    "grad_norm": "grad_norm",
-    "aux": "aux",
-    "state": "state",
-    "metrics": "metrics",
-    "monitor": "monitor",
-    "steps": "steps",
-    "cause": "cause",
-    "evidence": "evidence",
-    "rules": "rules",
-    "maximized": "maximized",
-    "curves": "history",
-    "checkpoint": "checkpoint",
-    "setting": "setting",
-    "index": "index",
-    "axes": "axes",
-    "roles": "roles",
-    "settings": "settings",
-    "places": "places",
-    "shown": "shown",
-    "lanes": "run_numbers",
-}
-_COLUMNS = ("step", "loss", "grad_norm", "params", "metrics")
+from gdjax._solver.evidence import Evidence
+from gdjax._solver.history import History, Log
 
 
-def save(path: str | os.PathLike[str], fields: dict[str, object]) -> None:
-    content = {_KEYS[name]: value for name, value in fields.items()}
-    if isinstance(curves := content["history"], list):
-        logs = [{"rows": _table(log.rows), "run_numbers": log.lanes, "ends": _table(log.ends)} for log in curves]
-        content["history"] = {"logs": logs}
-    elif isinstance(curves, History):
-        content["history"] = {"rows": _table(curves)}
-    content["checkpoint"] = content["checkpoint"] and pieces.computed(cast(pieces.Checkpoint, content["checkpoint"]))
-    uneven = {key: vars(value) for key, value in content.items() if isinstance(value, Ragged)}
-    storage.write(path, content | uneven | {"ragged": list(uneven)})
+class _Content(TypedDict):
+    """Beside these, a file has each of the `Columns`. Only a sweep's has `axes` and the keys after it."""
+
+    rules: tuple[str, ...]
+    maximized: bool
+    monitor: str | None
+    evidence: dict[str, jax.Array]
+    history: dict[str, object] | None
+    checkpoint: Checkpoint | None
+    ragged: list[str]
+    setting: dict[str, ArrayTree]
+    index: tuple[int, ...]
+    shown: tuple[tuple[str, int], ...]
+    axes: dict[str, np.ndarray]
+    settings: Settings
+    places: dict[str, np.ndarray] | None
+    roles: tuple[tuple[str, str], ...]
+    run_numbers: np.ndarray
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, object]:
-    """The fields of the result. Only a sweep has `axes`."""
-    version, content = storage.read(path)
+def save(outcome: Outcome, path: str | os.PathLike[str]) -> None:
+    """Write one `.npz` file, atomically. `gdjax.load` reads it, and the result can be resumed."""
+    columns = outcome.columns._asdict()
+    uneven = {name: vars(ragged.trimmed(column)) for name, column in columns.items() if isinstance(column, Ragged)}
+    content = outcome.goal._asdict() | columns | uneven
+    content |= {
+        "ragged": list(uneven),
+        "evidence": outcome.evidence.by_name(),
+        "history": outcome.curves and _history_to_save(outcome.curves),
+        "checkpoint": outcome.checkpoint and pieces.computed(outcome.checkpoint),
+    }
+    if isinstance(outcome, Table):
+        content |= {"axes": outcome.axes, "settings": outcome.settings, "places": outcome.places}
+        content |= {"roles": outcome.roles, "run_numbers": outcome.lanes}
+    elif isinstance(outcome, Row):
+        content |= {"setting": outcome.setting, "index": outcome.index, "shown": outcome.shown}
+    storage.write(path, content)
+
+
+def load(path: str | os.PathLike[str]) -> Row | Table:
+    version, found = storage.read(path)
     if version == 1:
-        content = format_1.migrate(content)
+        found = format_1.migrate(found)
     if version <= 2:
-        content = format_2.migrate(content)
-    if isinstance(history := content["history"], dict):
-        logs = [
-            Log(log["run_numbers"], _history(log["rows"]), _history(log["ends"])) for log in history.get("logs", [])
-        ]
-        content["history"] = logs or _history(history["rows"])
-    for key in cast(list[str], content["ragged"]):
-        content[key] = Ragged(**cast(dict[str, np.ndarray], content[key]))  # type: ignore[arg-type]
-    return {name: content[key] for name, key in _KEYS.items() if key in content}
+        found = format_2.migrate(found)
+    content = cast(_Content, found)
+    for name in content["ragged"]:
+        found[name] = Ragged(**cast(dict[str, np.ndarray], found[name]))  # type: ignore[arg-type]
+    goal = Goal(content["rules"], content["maximized"], content["monitor"])
+    columns = Columns._make(found[name] for name in Columns._fields)
+    columns = columns._replace(evidence=Evidence.of(content["evidence"], len(goal.rules)))
+    curves, checkpoint = _saved_history(content["history"]), content["checkpoint"]
+    if "axes" not in content:
+        return Row(goal, columns, curves, checkpoint, content["setting"], content["index"], content["shown"])
+    design = content["axes"], content["settings"], content["places"], content["roles"], content["run_numbers"]
+    return Table(goal, columns, curves, checkpoint, *design)
 
 
-def _table(rows: History) -> dict[str, object]:
-    return dict(zip(_COLUMNS, (rows.step, rows.loss, rows.grad_norm, rows.params, rows.metrics), strict=True))
+def _history_to_save(curves: Curves) -> dict[str, object]:
+    if isinstance(curves, History):
+        return {"rows": curves._asdict()}
+    return {
+        "logs": [{"rows": log.rows._asdict(), "run_numbers": log.lanes, "ends": log.ends._asdict()} for log in curves]
+    }
 
 
-def _history(table: dict[str, object]) -> History:
-    return History(*cast(History, [table[key] for key in _COLUMNS]))
+def _saved_history(saved: dict[str, object] | None) -> Curves | None:
+    def rows(table: object) -> History:
+        return History(**cast(dict[str, np.ndarray], table))
+
+    if saved is None or "rows" in saved:
+        return None if saved is None else rows(saved["rows"])
+    logs = cast(list[dict[str, np.ndarray]], saved["logs"])
+    return [Log(log["run_numbers"], rows(log["rows"]), rows(log["ends"])) for log in logs]

@@ -7,8 +7,8 @@ from typing import cast
 
 import numpy as np
 
-from gdjax._descent.status import Cause
 from gdjax._results.pieces import Checkpoint, Piece
+from gdjax._solver.status import Cause
 
 _Fields = dict[str, list[np.ndarray]]
 _Settings = dict[str, np.ndarray]

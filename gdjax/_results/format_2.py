@@ -14,6 +14,8 @@ def migrate(content: dict[str, object]) -> dict[str, object]:
     for piece in checkpoint["pieces"] if checkpoint else []:
         piece["responses"] = None
         piece["call"].pop("record whole", None)  # Its default has changed.
+        piece["state"]["previous_step"] = [np.maximum(piece["state"]["step"][0] - 1, 0)]
+        piece["state"].pop("top_speed", None)  # It was that of all parameters, and is now that of some.
         # Of the batches since the last row of history, only the last one's loss is known.
         (loss,) = piece["state"]["loss"]
         signed = loss.astype(widened(loss.dtype)) * (-1 if content["maximized"] else 1)

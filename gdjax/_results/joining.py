@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
 from gdjax._inputs.axes import Settings, as_label, is_labels, is_plain, is_scalars
 from gdjax._results import curves, pieces, ragged, settings
-from gdjax._results.result import PER_RUN, SHARED, Outcome
+from gdjax._results.outcome import Columns, Goal, Outcome, Table
+from gdjax._solver.evidence import aligned
+from gdjax._solver.history import Log
 from gdjax._tracing.trees import is_array, is_key
-
-if TYPE_CHECKING:
-    from gdjax._results.runs import Sweep
 
 _PRINTED = 6e-6  # Results print six digits, which are this near to the number.
 
 
-class Table(NamedTuple):
+class Listing(NamedTuple):
     """Runs in one row each."""
 
-    fields: dict[str, object]
+    goal: Goal
+    columns: Columns
+    logs: list[Log] | None
+    lanes: np.ndarray  # Each run's number in `logs`.
+    checkpoint: pieces.Checkpoint | None
+    roles: tuple[tuple[str, str], ...]
     settings: Settings
     places: dict[str, np.ndarray]
     size: int
@@ -32,19 +36,21 @@ class Table(NamedTuple):
         return settings.number_rows(list(self.places.values()), self.size)
 
     @classmethod
-    def of(cls, runs: Outcome) -> "Table":
-        """A `Result` is a table of one run, with no settings."""
-        ndim, size, sweep = len(runs.shape), runs.cause.size, cast("Sweep", runs)
-        fields: dict[str, object] = {name: ragged.flat(jax.device_get(getattr(runs, name)), ndim) for name in PER_RUN}
-        fields |= {name: getattr(runs, name) for name in (*SHARED, "checkpoint")}
-        fields["curves"] = runs.curves and curves.as_logs(runs.curves, ndim)
-        fields["lanes"] = np.ravel(sweep.lanes) if ndim and isinstance(runs.curves, list) else np.arange(size)
-        fields["roles"] = sweep.roles if ndim else ()
-        return cls(fields, sweep.settings, settings.places(sweep), size) if ndim else cls(fields, {}, {}, size)
+    def of(cls, runs: Outcome) -> "Listing":
+        """A `Result` is a listing of one run, with no settings."""
+        ndim, size = len(runs.shape), runs.cause.size
+        columns = runs.columns.map(lambda column: ragged.flat(jax.device_get(column), ndim))
+        logs = None if runs.curves is None else curves.as_logs(runs.curves, ndim)
+        if not isinstance(runs, Table):
+            return cls(runs.goal, columns, logs, np.arange(size), runs.checkpoint, (), {}, {}, size)
+        lanes = np.ravel(runs.lanes) if isinstance(runs.curves, list) else np.arange(size)
+        return cls(
+            runs.goal, columns, logs, lanes, runs.checkpoint, runs.roles, runs.settings, settings.places(runs), size
+        )
 
 
-def arrange(table: Table, chosen: np.ndarray, pinned: Sequence[str] = ()) -> dict[str, object]:
-    """The fields of a sweep of the `chosen` runs, whose shape lacks those of the `pinned` axes that have one value."""
+def arrange(table: Listing, chosen: np.ndarray, pinned: Sequence[str] = ()) -> Table:
+    """A sweep of the `chosen` runs, whose shape lacks those of the `pinned` axes that have one value."""
     found = {axis: at[chosen] for axis, at in table.places.items() if at[chosen].max() >= 0}
     kept, places, sizes = {}, {}, {}
     for axis, at in found.items():
@@ -57,18 +63,22 @@ def arrange(table: Table, chosen: np.ndarray, pinned: Sequence[str] = ()) -> dic
     order = np.argsort(settings.number_rows(list(places.values()), len(chosen)), kind="stable")
     is_grid = math.prod(sizes.values()) == len(chosen) and all(at.min() >= 0 for at in places.values())
     sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis not in pinned} or sizes
-    index, fields = chosen[order].reshape(list(sizes.values()) if is_grid else -1), table.fields
-    return fields | {
-        **{name: ragged.pick(fields[name], index) for name in (*PER_RUN, "lanes")},
-        "checkpoint": pieces.take(cast(pieces.Checkpoint, fields["checkpoint"]), index.ravel(), table.size),
-        "settings": kept,
-        "axes": {axis: kept[axis][axis] for axis in sizes} if is_grid else {"run": np.arange(len(chosen))},
-        "places": None if is_grid else {axis: at[order] for axis, at in places.items()},
-    }
+    index = chosen[order].reshape(list(sizes.values()) if is_grid else -1)
+    return Table(
+        table.goal,
+        table.columns.map(lambda column: ragged.pick(column, index)),
+        table.logs,
+        pieces.take(table.checkpoint, index.ravel(), table.size),
+        axes={axis: kept[axis][axis] for axis in sizes} if is_grid else {"run": np.arange(len(chosen))},
+        settings=kept,
+        places=None if is_grid else {axis: at[order] for axis, at in places.items()},
+        roles=table.roles,
+        lanes=table.lanes[index],
+    )
 
 
-def select(runs: "Sweep", wanted: Mapping[str, object]) -> dict[str, object]:
-    table, is_chosen, pinned = Table.of(runs), np.ones(runs.cause.size, bool), settings.pinned(runs)
+def select(runs: Table, wanted: Mapping[str, object]) -> Table:
+    table, is_chosen, pinned = Listing.of(runs), np.ones(runs.cause.size, bool), settings.pinned(runs)
     for name, given in wanted.items():
         axis, values = settings.axis_of(runs, name), settings.values_of(runs, name)
         if is_labels(values):  # `concat` keeps keys such as True or (8, 2) as text.
@@ -97,41 +107,37 @@ def _is_among(name: str, choices: np.ndarray, asked: np.ndarray) -> np.ndarray:
     return np.isin(choices, asked)
 
 
-def join(tables: list[Table], by_position: bool) -> Table:
+def join(tables: list[Listing], by_position: bool) -> Listing:
     """An axis of models or data goes by position if it differs in shape, and with `by_position` if at all."""
-    sizes, fields = [table.size for table in tables], [table.fields for table in tables]
+    sizes = [table.size for table in tables]
     layouts = {(axis, frozenset(members)) for table in tables for axis, members in table.settings.items()}
     if sum(len(names) for _, names in layouts) > len({name for _, names in layouts for name in names}):
         tables = list(map(_one_axis_for_each_setting, tables))
     axes = dict.fromkeys(axis for table in tables for axis in table.settings)
     merged = {axis: _merge(axis, tables, by_position) for axis in axes}
-    joined = {name: ragged.join([part[name] for part in fields], sizes) for name in PER_RUN if name != "evidence"}
-    evidence = [cast(dict[str, np.ndarray], part["evidence"]) for part in fields]
-    logs = [cast(list[curves.Log], part["curves"] or []) for part in fields]
-    firsts = np.cumsum([0, *(sum(len(log.ends.step) for log in part) for part in logs)])
-    joined |= {
-        "evidence": {key: _evidence(key, evidence, sizes) for key in dict.fromkeys(k for e in evidence for k in e)},
-        "curves": [log for part in logs for log in part] or None,
-        "lanes": np.concatenate([part["lanes"] + first for part, first in zip(fields, firsts, strict=False)]),
-        "roles": tuple(dict.fromkeys(role for part in fields for role in cast(tuple[str], part["roles"]))),
-        "checkpoint": pieces.join([cast(pieces.Checkpoint, part["checkpoint"]) for part in fields], sizes),
-    }
-    return Table(fields[0] | joined, {a: merged[a][0] for a in axes}, {a: merged[a][1] for a in axes}, sum(sizes))
+    evidence = aligned([table.columns.evidence for table in tables])
+    columns = [table.columns._replace(evidence=own) for table, own in zip(tables, evidence, strict=True)]
+    firsts = np.cumsum([0, *(sum(len(log.ends.step) for log in table.logs or ()) for table in tables)])
+    return Listing(
+        goal=tables[0].goal,
+        columns=Columns._make(ragged.join(list(parts), sizes) for parts in zip(*columns, strict=True)),
+        logs=[log for table in tables for log in table.logs or ()] or None,
+        lanes=np.concatenate([table.lanes + first for table, first in zip(tables, firsts, strict=False)]),
+        checkpoint=pieces.join([table.checkpoint for table in tables], sizes),
+        roles=tuple(dict.fromkeys(role for table in tables for role in table.roles)),
+        settings={axis: merged[axis][0] for axis in axes},
+        places={axis: merged[axis][1] for axis in axes},
+        size=sum(sizes),
+    )
 
 
-def _evidence(key: str, parts: list[dict[str, np.ndarray]], sizes: list[int]) -> np.ndarray:
-    dtype = next(part[key].dtype for part in parts if key in part)
-    blank = np.array(np.nan if dtype.kind == "f" else 0, dtype)
-    return np.concatenate([part.get(key, np.full(size, blank)) for part, size in zip(parts, sizes, strict=True)])
-
-
-def _one_axis_for_each_setting(table: Table) -> Table:
+def _one_axis_for_each_setting(table: Listing) -> Listing:
     axes = {name: axis for axis, members in table.settings.items() for name in members}
     apart = {name: {name: table.settings[axis][name]} for name, axis in axes.items()}
     return table._replace(settings=apart, places={name: table.places[axis] for name, axis in axes.items()})
 
 
-def _merge(axis: str, tables: list[Table], by_position: bool) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def _merge(axis: str, tables: list[Listing], by_position: bool) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The distinct values on an axis, with numbers sorted if any are new, and each run's position among them."""
     parts = [table.settings[axis] for table in tables if axis in table.settings]
     agree = _are_equal if by_position else _are_alike

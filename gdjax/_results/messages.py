@@ -3,18 +3,15 @@
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from gdjax._descent.finding import Shape
-from gdjax._descent.status import Cause
 from gdjax._results import advice
+from gdjax._results.outcome import Row
+from gdjax._solver.status import Cause
 from gdjax._tracing.trees import is_array, is_key
-
-if TYPE_CHECKING:
-    from gdjax._results.result import Result
+from gdjax._verdict.finding import Shape
 
 _RESUME = "Pass resume=result to carry on."
 _NAN_IN_ARGS = (
@@ -65,11 +62,11 @@ _SHAPES = {
 }
 
 
-def explain(result: "Result") -> str:
+def explain(result: Row) -> str:
     cause = Cause(int(result.cause))
-    if cause in (Cause.BAD_LOSS, Cause.BAD_GRADIENT) and result.evidence.get("nan_in_args"):
+    if cause in (Cause.BAD_LOSS, Cause.BAD_GRADIENT) and result.evidence.nan_in_args:
         return _NAN_IN_ARGS.format("loss" if cause == Cause.BAD_LOSS else "gradient")
-    if cause == Cause.NON_FINITE and (item := int(result.evidence.get("bad_item", 0))):
+    if cause == Cause.NON_FINITE and (item := int(result.evidence.bad_item or 0)):
         return _BAD_ITEM.format(item)
     if cause in _FIXED:
         return _FIXED[cause]
@@ -80,38 +77,38 @@ def explain(result: "Result") -> str:
     fired = _measures(result, "", only_fired=True)
     if cause == Cause.RULE_STALLED:
         return f"{fired or 'The rule fired'}{_finding(result)}. {advice.on_stall(result)}"
-    if cause == Cause.RULE_CONVERGED and not fired and "at_minimum" in result.rules:
-        kind, error = "maximum" if result.maximized else "minimum", float(result.evidence["error"])
+    if cause == Cause.RULE_CONVERGED and not fired and "at_minimum" in result.goal.rules:
+        kind, error = "maximum" if result.goal.maximized else "minimum", float(result.evidence.error or 0)
         return f"This is a local {kind}, to {f'a relative error of about {error:.1g}' if error else 'within rounding'}."
     fired = fired or "The rule fired"
     return f"{fired}. Try a smaller learning rate." if cause == Cause.RULE_DIVERGED else f"{fired}."
 
 
-def _finding(result: "Result") -> str:
+def _finding(result: Row) -> str:
     """Why the last review saw no convergence."""
-    shape, goal = Shape(int(result.evidence.get("shape", 0))), "maximum" if result.maximized else "minimum"
+    shape, goal = Shape(int(result.evidence.shape or 0)), "maximum" if result.goal.maximized else "minimum"
     if shape == Shape.BOWL:
-        error = float(result.evidence["error"])
+        error = float(result.evidence.error or 0)
         return f", but a parameter is {f'{error:.2g} of its size' if error < 1 else 'far'} from the {goal}"
-    if result.maximized and shape in (Shape.SLOPE, Shape.MAXIMUM):
+    if result.goal.maximized and shape in (Shape.SLOPE, Shape.MAXIMUM):
         return ", but the value still rises here" if shape == Shape.SLOPE else ", but this is a minimum"
     return f", but {_SHAPES[shape]}" if shape else ""
 
 
-def describe(result: "Result") -> str:
+def describe(result: Row) -> str:
     lines = {
         "loss": f"{float(result.loss):.6g}",
         "grad_norm": f"{float(result.grad_norm):.3g}",
-        "params": brief(result.params),
+        "params": "not kept" if result.params is None else brief(result.params),
         **({"metrics": brief(result.metrics)} if result.metrics is not None else {}),
         **({"setting": describe_setting(result.setting, result.shown)} if result.setting else {}),
     }
     table = [f"  {name:<10} {text}" for name, text in lines.items()]
-    message = textwrap.fill(result.message, 100, initial_indent="  ", subsequent_indent="  ")
+    message = textwrap.fill(explain(result), 100, initial_indent="  ", subsequent_indent="  ")
     return "\n".join([f"{result.status.name} after {steps(result)}", *table, message])
 
 
-def steps(result: "Result") -> str:
+def steps(result: Row) -> str:
     return "1 step" if result.steps == 1 else f"{int(result.steps):,} steps"
 
 
@@ -135,12 +132,12 @@ def brief(tree: object, too_large: str | None = None) -> str:
     return too_large or f"<{size:,} numbers>"
 
 
-def _measures(result: "Result", prefix: str, only_fired: bool = False) -> str:
+def _measures(result: Row, prefix: str, only_fired: bool = False) -> str:
     texts = []
-    for index, name in enumerate(result.rules):
-        if f"fired{index}" not in result.evidence:  # `at_minimum` has a finding instead.
+    for name, reading in zip(result.goal.rules, result.evidence.readings, strict=True):
+        if reading.fired is None:  # `at_minimum` has a finding instead.
             continue
-        fired, measure, limit = (float(result.evidence[f"{part}{index}"]) for part in ("fired", "measure", "limit"))
+        fired, measure, limit = np.array(reading, float)
         if fired or not only_fired:
             comparison = (
                 ""

@@ -1,11 +1,12 @@
-"""What a result keeps for `resume`: a piece for the runs of each call and optimizer. `docs/files.md` has the keys."""
+"""What a result keeps for `resume`: pieces, each with runs of one call and optimizer. See `docs/files.md`."""
 
 from typing import TypedDict
 
 import jax
 import numpy as np
 
-from gdjax._descent.response import Responses
+from gdjax._results import ragged
+from gdjax._solver.response import Responses
 
 CallRecord = dict[str, str | np.ndarray]
 Values = dict[str, list[np.ndarray]]  # For each argument, a digest of each leaf; of a swept one, a row for each run.
@@ -15,7 +16,7 @@ class Piece(TypedDict):
     call: CallRecord
     runs: np.ndarray  # The flat index of the run in each row.
     values: Values
-    state: dict[str, list[np.ndarray]]
+    state: dict[str, list[np.ndarray]]  # Runs that did not keep their parameters have only `step` and `cause`.
     responses: Responses | np.ndarray | None  # Formats 1 and 2 have none.
 
 
@@ -33,7 +34,7 @@ def take(checkpoint: Checkpoint | None, chosen: np.ndarray, count: int) -> Check
         order = np.searchsorted(piece["runs"], chosen).clip(max=len(piece["runs"]) - 1)
         runs = np.flatnonzero(piece["runs"][order] == chosen)
         values = jax.tree.map(lambda leaf: leaf[order[runs]] if leaf.ndim > 1 else leaf, piece["values"])
-        state, responses = jax.tree.map(lambda x: x[order[runs]], piece["state"]), piece["responses"]
+        state, responses = ragged.pick(piece["state"], order[runs]), piece["responses"]
         responses = None if responses is None else responses[order[runs]]
         return Piece(call=piece["call"], runs=runs, values=values, state=state, responses=responses)
 

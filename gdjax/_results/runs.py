@@ -1,9 +1,7 @@
 """The result of a sweep: a table of runs, and ways to pick from it."""
 
-import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, SupportsFloat, cast, overload
@@ -11,12 +9,11 @@ from typing import TYPE_CHECKING, SupportsFloat, cast, overload
 import numpy as np
 from chex import ArrayTree
 
-from gdjax._descent.history import History
-from gdjax._inputs.axes import Settings, as_label, is_labels
-from gdjax._results import analysis, curves, joining, pieces, ragged, settings, summary, tables
-from gdjax._results.pieces import Checkpoint
-from gdjax._results.result import PER_RUN, SHARED, Outcome, Result, on_device
-from gdjax._tracing.trees import is_traced, map_arrays
+from gdjax._inputs.axes import as_label, is_labels
+from gdjax._results import analysis, files, joining, messages, picking, pieces, ragged, settings, summary, tables
+from gdjax._results.outcome import Table
+from gdjax._results.result import Result
+from gdjax._tracing.trees import is_traced
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -37,22 +34,18 @@ class Minimum:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep(Outcome):
+class Sweep(Table):
     """A table of runs: the fields of `Result` with the grid's shape in front. `axes` has each axis's values, by name.
 
     Where the settings form no grid, the shape is flat and the only axis is "run".
     """
 
-    axes: dict[str, np.ndarray]  # Or a list of labels, or a pytree of arrays.
-    settings: Settings
-    places: dict[str, np.ndarray] | None  # If it is flat, each run's position on each axis of `settings`, or -1.
-    roles: tuple[tuple[str, str], ...]  # Pairs of a setting and an argument that it stands for.
-    lanes: np.ndarray  # Each run's number in `curves`.
+    save = files.save
 
-    @functools.cached_property
-    def history(self) -> History | None:
-        """Padded with NaN to the longest run."""
-        return curves.history(self.curves, np.asarray(self.lanes)) if isinstance(self.curves, list) else self.curves
+    @classmethod
+    def of(cls, table: Table) -> "Sweep":
+        design = table.axes, table.settings, table.places, table.roles, table.lanes
+        return cls(table.goal, table.columns, table.curves, table.checkpoint, *design)
 
     @property
     def setting(self) -> dict[str, ArrayTree]:
@@ -61,13 +54,9 @@ class Sweep(Outcome):
         return settings.setting_at(self, shared)
 
     @property
-    def status(self) -> np.ndarray:
-        """The number of each run's `Status`."""
-        return self._status_numbers
-
-    @property
     def message(self) -> np.ndarray:
-        return np.array([self._run(number).message for number in range(self.cause.size)], object).reshape(self.shape)
+        texts = [messages.explain(picking.numbered(self, number)) for number in range(self.cause.size)]
+        return np.array(texts, object).reshape(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -85,40 +74,10 @@ class Sweep(Outcome):
         """One run as a `Result`, or a part of the grid as a `Sweep`. An optimizer may go by its label."""
         full = self._full_index(index)
         runs = None if is_traced((self.cause, full)) else _flat_indices(full, self.shape)
-        return self._part(full, None if runs is None else pieces.take(self.checkpoint, runs, self.cause.size))
-
-    def _part(self, full: tuple[int | slice, ...], checkpoint: Checkpoint | None = None) -> "Result | Sweep":
-        fields = {name: ragged.pick(getattr(self, name), full) for name in PER_RUN}
-        fields |= {name: getattr(self, name) for name in SHARED} | {"checkpoint": checkpoint}
-        fields["curves"] = ragged.pick(self.curves, full) if isinstance(self.curves, History) else self.curves
-        is_one_run = not any(isinstance(at, slice) for at in full)
-        return self._as_result(fields, full) if is_one_run else self._as_sweep(fields, full)
-
-    def _as_result(self, fields: dict[str, object], full: tuple[int | slice, ...]) -> Result:
-        if isinstance(self.curves, list):
-            fields["curves"] = curves.history(self.curves, np.asarray(self.lanes[full]))
-        at = settings.place_at(self, cast(tuple[int, ...], full))
-        shown = tuple((name, at[axis]) for name, axis in settings.shown(self, at).items())
-        fields["params"], fields["state"] = on_device((fields["params"], fields["state"]))
-        return Result.of(fields | {"setting": settings.setting_at(self, at), "index": full, "shown": shown})
-
-    def _as_sweep(self, fields: dict[str, object], full: tuple[int | slice, ...]) -> "Sweep":
-        place, kept = dict(zip(self.axes, full, strict=True)), dict(self.settings)
-        axes = {axis: settings.along(self.axes[axis], at) for axis, at in place.items() if isinstance(at, slice)}
-        fields |= {"axes": axes, "roles": self.roles, "lanes": self.lanes[full]}
-        if self.places is not None:
-            return Sweep.of(fields | {"settings": kept, "places": {axis: at[full] for axis, at in self.places.items()}})
-        for axis, at in place.items():
-            if is_traced(at):
-                del kept[axis]
-            else:  # An axis that leaves the shape stays a setting, as after `select`.
-                positions = at if isinstance(at, slice) else np.array([at])
-                kept[axis] = {name: settings.along(values, positions) for name, values in kept[axis].items()}
-        return Sweep.of(fields | {"settings": kept, "places": None})
-
-    def _run(self, number: int | np.integer) -> Result:
-        """The run at a flat index, to be looked at. It leaves out what `resume` needs, which takes time to gather."""
-        return cast(Result, self._part(tuple(map(int, np.unravel_index(number, self.shape)))))
+        checkpoint = None if runs is None else pieces.take(self.checkpoint, runs, self.cause.size)
+        if any(isinstance(at, slice) for at in full):
+            return Sweep.of(picking.block(self, full, checkpoint))
+        return Result.of(picking.row(self, full, checkpoint))
 
     def select(self, **wanted: object) -> "Sweep":
         """The runs with those settings, as in `select(width=8, optimizer=["sgd", "adam"])`.
@@ -150,7 +109,7 @@ class Sweep(Outcome):
         if callable(by):
             scores = np.full(self.cause.size, np.inf)
             for number in np.flatnonzero(~self.failed):
-                scores[number] = float(by(self._run(number)))
+                scores[number] = float(by(Result.of(picking.numbered(self, number))))
         elif isinstance(by, str | None):
             scores = analysis.costs(self, by).ravel()
         else:
@@ -169,7 +128,9 @@ class Sweep(Outcome):
                 "were cut short at different steps. Pruning keeps together an axis that is called a seed or a fold."
             )
         chosen = np.flatnonzero(found.group == np.nanargmin(found.median))
-        return Sweep.of(joining.arrange(joining.Table.of(self), chosen, [a for a in self.settings if a not in repeats]))
+        return Sweep.of(
+            joining.arrange(joining.Listing.of(self), chosen, [a for a in self.settings if a not in repeats])
+        )
 
     def minima(self, tol: float = 1e-3) -> list[Minimum]:
         """The distinct points that converged runs reached, best first. Points within `tol` count as one."""
@@ -178,7 +139,7 @@ class Sweep(Outcome):
         for lanes in analysis.clusters(self, tol):
             index = np.unravel_index(lanes, self.shape)
             first = tuple(axis[0] for axis in index)
-            params = map_arrays(operator.itemgetter(first), self.params)
+            params = ragged.pick(self.params, first)
             found.append(Minimum(params, float(self.loss[first]), len(lanes), index))
         return found
 
@@ -233,10 +194,6 @@ class Sweep(Outcome):
 
         full = [*before, *itertools.repeat(slice(None), missing), *after]
         return tuple(map(position, full, self.axes.values(), self.shape))
-
-
-def outcome_of(fields: Mapping[str, object]) -> Result | Sweep:
-    return Sweep.of(fields) if "axes" in fields else Result.of(fields)
 
 
 def _flat_indices(full: tuple[int | slice, ...], shape: tuple[int, ...]) -> np.ndarray:

@@ -1,17 +1,16 @@
 """A sweep as a table: each run's place on each axis, its settings there, and the runs that repeat one setting."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 from chex import ArrayTree
 
 from gdjax._inputs.axes import DATA_ROLES, is_labels, is_plain, is_scalars, seed_axes
+from gdjax._results.medians import Medians, median_by_group
 from gdjax._results.messages import describe_setting
+from gdjax._results.outcome import Table
 from gdjax._tracing.trees import map_arrays
-
-if TYPE_CHECKING:
-    from gdjax._results.runs import Sweep
 
 T = TypeVar("T")
 
@@ -23,7 +22,7 @@ def along(values: T, at: int | np.integer | slice | np.ndarray) -> T:
     return map_arrays(lambda leaf: leaf[at], values)
 
 
-def places(runs: "Sweep") -> dict[str, np.ndarray]:
+def places(runs: Table) -> dict[str, np.ndarray]:
     """Each run's position on each axis, in the order of `np.ravel`. It is -1 on an axis that the run does not have."""
     if runs.places is not None:
         return runs.places
@@ -31,28 +30,28 @@ def places(runs: "Sweep") -> dict[str, np.ndarray]:
     return dict.fromkeys(runs.settings, np.zeros(runs.cause.size, np.int32)) | found
 
 
-def pinned(runs: "Sweep") -> list[str]:
+def pinned(runs: Table) -> list[str]:
     """The axes of which `select` or `best` left one value, and which are no part of the grid's shape."""
     return [axis for axis in runs.settings if axis not in runs.axes and runs.places is None]
 
 
-def place_at(runs: "Sweep", index: tuple[int, ...]) -> dict[str, int]:
+def place_at(runs: Table, index: tuple[int, ...]) -> dict[str, int]:
     """The positions of one run, on the axes that it has."""
     if runs.places is None:
         return dict.fromkeys(runs.settings, 0) | dict(zip(runs.axes, index, strict=True))
     return {axis: int(at[index]) for axis, at in runs.places.items() if at[index] >= 0}
 
 
-def place_of(runs: "Sweep", run: int) -> dict[str, int]:
+def place_of(runs: Table, run: int) -> dict[str, int]:
     """The same, by the run's flat index."""
     return place_at(runs, tuple(map(int, np.unravel_index(run, runs.shape))))
 
 
-def setting_at(runs: "Sweep", place: Mapping[str, int]) -> dict[str, ArrayTree]:
+def setting_at(runs: Table, place: Mapping[str, int]) -> dict[str, ArrayTree]:
     return {name: along(values, at) for axis, at in place.items() for name, values in runs.settings[axis].items()}
 
 
-def shown(runs: "Sweep", axes: Iterable[str] | None = None) -> dict[str, str]:
+def shown(runs: Table, axes: Iterable[str] | None = None) -> dict[str, str]:
     """The settings that tell runs apart, with their axes. A name that only joins other settings is left out."""
     roles = dict(runs.roles)
     found: dict[str, str] = {}
@@ -63,42 +62,42 @@ def shown(runs: "Sweep", axes: Iterable[str] | None = None) -> dict[str, str]:
     return found
 
 
-def describe(runs: "Sweep", run: int, left_out: Iterable[str] = ()) -> str:
+def describe(runs: Table, run: int, left_out: Iterable[str] = ()) -> str:
     """The settings of one run as text, without those of some axes."""
     place = {axis: at for axis, at in place_of(runs, run).items() if axis not in left_out}
     return describe_setting(setting_at(runs, place), [(name, place[axis]) for name, axis in shown(runs, place).items()])
 
 
-def axis_of(runs: "Sweep", name: str) -> str:
+def axis_of(runs: Table, name: str) -> str:
     for axis, members in runs.settings.items():
         if name in members:
             return axis
     raise ValueError(f"The sweep has no setting {name!r}, only {[n for m in runs.settings.values() for n in m]}.")
 
 
-def values_of(runs: "Sweep", name: str) -> np.ndarray:
+def values_of(runs: Table, name: str) -> np.ndarray:
     return runs.settings[axis_of(runs, name)][name]
 
 
-def column(runs: "Sweep", name: str) -> np.ndarray:
+def column(runs: Table, name: str) -> np.ndarray:
     """Each run's value of a setting; its position if that is no number or label; NaN or None if it has none."""
     values, at = values_of(runs, name), places(runs)[axis_of(runs, name)]
     found = np.array(values, object)[at] if is_labels(values) else np.asarray(values)[at] if is_scalars(values) else at
     return found if at.min() >= 0 else np.where(at >= 0, found, np.array(None if is_labels(values) else np.nan))
 
 
-def rates(runs: "Sweep") -> list[str]:
+def rates(runs: Table) -> list[str]:
     """The settings that are learning rates, whatever they are called."""
     return [name for name in shown(runs) if (name, "learning_rate") in runs.roles]
 
 
-def seeds(runs: "Sweep") -> list[str]:
+def seeds(runs: Table) -> list[str]:
     """The axes of seeds, which have more than one."""
     found = places(runs) if (axes := seed_axes(runs.settings)) else {}
     return [axis for axis in axes if found[axis].max() > 0]
 
 
-def repeats(runs: "Sweep") -> list[str]:
+def repeats(runs: Table) -> list[str]:
     """The axes that repeat one experiment: those of seeds, and of starts."""
     with_rates, seeded = {axis_of(runs, name) for name in rates(runs)}, seeds(runs)
     return [
@@ -106,7 +105,7 @@ def repeats(runs: "Sweep") -> list[str]:
     ]
 
 
-def groups(runs: "Sweep", axes: Iterable[str]) -> np.ndarray:
+def groups(runs: Table, axes: Iterable[str]) -> np.ndarray:
     """A number from 0 up for each run, which those share that have the same positions on `axes`."""
     found = places(runs)
     return number_rows([found[axis] for axis in axes], runs.cause.size)
@@ -122,29 +121,10 @@ def number_rows(columns: list[np.ndarray], count: int) -> np.ndarray:
     return (np.cumsum(np.bincount(numbers) > 0) - 1)[numbers]
 
 
-class Medians(NamedTuple):
-    """Scores across repeats, with an entry for each setting of the other axes."""
-
-    median: np.ndarray  # NaN where it would mix runs that were cut short at different steps.
-    low: np.ndarray
-    high: np.ndarray
-    typical: np.ndarray  # The flat index of a run in the middle.
-    sizes: np.ndarray
-    group: np.ndarray  # The entry of each run.
-
-
-def medians(runs: "Sweep", scores: np.ndarray, across: Iterable[str]) -> Medians:
+def medians(runs: Table, scores: np.ndarray, across: Iterable[str]) -> Medians:
     found = median_by_group(np.ravel(scores), groups(runs, [axis for axis in runs.settings if axis not in across]))
     is_cut = np.ravel(runs.was_cut_short)
     group, steps, some = found.group[is_cut], np.ravel(runs.steps)[is_cut], np.zeros(len(found.median), int)
     some[group] = steps
     found.median[group[steps != some[group]]] = np.nan
     return found
-
-
-def median_by_group(scores: np.ndarray, group: np.ndarray) -> Medians:
-    sizes = np.bincount(group)
-    order, first = np.lexsort((scores, group)) if sizes.max() > 1 else np.argsort(group), np.cumsum(sizes) - sizes
-    below, above = order[first + (sizes - 1) // 2], order[first + sizes // 2]
-    low, high = scores[order[first]], scores[order[first + sizes - 1]]
-    return Medians(scores[below] / 2 + scores[above] / 2, low, high, above, sizes, group)

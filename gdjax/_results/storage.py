@@ -19,7 +19,9 @@ from chex import ArrayTree
 from jax import Array
 
 from gdjax._inputs.axes import as_label
-from gdjax._results.ragged import Ragged
+from gdjax._results.arrays import ArrayReader, ArrayWriter, Entry
+from gdjax._results.blobs import Blobs, sync_folder
+from gdjax._results.ragged import Ragged, are_alike
 from gdjax._tracing.trees import is_array, is_key
 
 VERSION = 3
@@ -48,24 +50,26 @@ def local_path(argument: str, path: str | os.PathLike[str]) -> Path:
 def write(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
     """Replace the file in one step, so that a crash leaves either the earlier file or the new one."""
     target = local_path("path", path)
+    blobs = Blobs(target)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.touch(0o600 if target.exists() else 0o666)
         with partial.open("wb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
-            dump(file, content)
+            used = dump(file, content, blobs)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # Until its folder is synced, a loss of power can undo the rename.
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    sync_folder(target.parent)
+    blobs.remove_all_but(used)
+
+
+def remove(target: Path) -> None:
+    target.unlink()
+    Blobs(target).remove_all_but(())
 
 
 def remove_partial_files(target: Path) -> None:
@@ -76,9 +80,12 @@ def remove_partial_files(target: Path) -> None:
 
 def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, object]]:
     """The file's format version, and its content."""
-    with local_path("path", path).open("rb") as file:
+    blobs = Blobs(target := local_path("path", path))
+    with target.open("rb") as file:
         try:
-            version, content = parse(file)
+            version, content = parse(file, blobs)
+        except FileNotFoundError as error:
+            raise ValueError(f"{path} keeps its runs in the folder {blobs.folder}, which must go with it.") from error
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError, NotImplementedError) as error:
             raise ValueError(f"{path} is damaged, truncated, or no file that gdjax saved.") from error
     if version > VERSION:
@@ -86,13 +93,17 @@ def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, object]]:
     return version, content
 
 
-def dump(file: BinaryIO, content: Mapping[str, object]) -> None:
-    arrays: dict[str, np.ndarray] = {}
+def dump(file: BinaryIO, content: Mapping[str, object], blobs: Blobs | None = None) -> set[str]:
+    """Arrays that lie in `blobs` are only referred to. Returns the names of those files."""
+    arrays = ArrayWriter(blobs)
     manifest = {"format": "gdjax", "version": VERSION, "content": _encode(content, arrays)}
-    np.savez(file, allow_pickle=False, **arrays, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+    np.savez(
+        file, allow_pickle=False, **arrays.entries, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    )
+    return arrays.used_blobs
 
 
-def parse(file: BinaryIO) -> tuple[int, dict[str, object]]:
+def parse(file: BinaryIO, blobs: Blobs | None = None) -> tuple[int, dict[str, object]]:
     """The format version, and the content, which is empty if the version is from a later release."""
     archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
     manifest = json.loads(archive["manifest"].tobytes())
@@ -100,13 +111,18 @@ def parse(file: BinaryIO) -> tuple[int, dict[str, object]]:
         raise KeyError("format")
     if (version := manifest["version"]) > VERSION:
         return version, {}
-    return version, cast(dict[str, object], _decode(manifest["fields" if version == 1 else "content"], archive))
+    content = manifest["fields" if version == 1 else "content"]
+    return version, cast(dict[str, object], _decode(content, ArrayReader(archive, blobs)))
 
 
 def shaped_like(like: object, saved: object, leading: int) -> ArrayTree:
     """`saved` in the structure of `like`. Its arrays have `leading` more axes in front."""
     if isinstance(saved, Ragged):
-        raise ValueError("like cannot fit models of several shapes: select those of one, and save that part.")
+        kept = [part for part in saved.parts if part is not None]
+        if not all(are_alike(kept[0], part) for part in kept):
+            raise ValueError("like cannot fit models of several shapes: select those of one, and save that part.")
+        parts = [None if part is None else shaped_like(like, part, 1) for part in saved.parts]
+        return cast(ArrayTree, Ragged(cast(list[ArrayTree], parts), saved.part, saved.rows))
     if isinstance(saved, Named):
         paths, treedef = jax.tree.flatten_with_path(like)
         wanted = {jax.tree_util.keystr(path): leaf for path, leaf in paths}
@@ -130,7 +146,7 @@ def shaped_like(like: object, saved: object, leading: int) -> ArrayTree:
         raise ValueError(f"like does not fit the file: {error}") from None
 
 
-def _encode(value: object, arrays: dict[str, np.ndarray]) -> _Json:
+def _encode(value: object, arrays: ArrayWriter) -> _Json:
     if value is None or type(value) in (bool, int, float, str):
         return cast(_Json, value)
     if isinstance(value, str | Enum):
@@ -138,10 +154,7 @@ def _encode(value: object, arrays: dict[str, np.ndarray]) -> _Json:
     if is_key(value):
         return {"key": _encode(jax.random.key_data(value), arrays), "impl": str(jax.random.key_impl(value))}
     if is_array(value):
-        array, name = np.asarray(value), f"array{len(arrays)}"
-        # NumPy's own format has no bfloat16 and the like.
-        arrays[name] = array if array.dtype.isbuiltin == 1 else array.view(f"u{array.dtype.itemsize}")
-        return {"array": name, "dtype": array.dtype.name}
+        return cast(_Json, arrays.add(np.asarray(value)))
     if type(value) is list or type(value) is tuple:
         return {type(value).__name__: [_encode(item, arrays) for item in value]}
     if type(value) is dict and all(isinstance(key, str | int | np.integer | Enum) for key in value):
@@ -156,14 +169,14 @@ def _key(key: object) -> str | int:
     return int(key) if isinstance(key, int | np.integer) else as_label(key)
 
 
-def _decode(entry: object, archive: Mapping[str, np.ndarray]) -> object:
+def _decode(entry: object, archive: ArrayReader) -> object:
     if not isinstance(entry, dict):
         return entry
     kind, content = next(iter(entry.items()))
     if kind == "key":
         return jax.random.wrap_key_data(cast(Array, _decode(content, archive)), impl=entry["impl"])
-    if kind == "array":
-        return archive[content].view(jnp.dtype(entry["dtype"]))[()]
+    if kind in ("array", "blob"):
+        return archive.get(cast(Entry, entry))[()]
     if kind in ("dict", "named"):
         return (dict if kind == "dict" else Named)((key, cast(Array, _decode(item, archive))) for key, item in content)
     items = [_decode(item, archive) for item in content]

@@ -2,21 +2,18 @@
 
 import textwrap
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gdjax._descent.status import Cause, Status
 from gdjax._inputs.axes import is_labels
-from gdjax._results import analysis, settings
-from gdjax._results.messages import brief, steps
-from gdjax._results.settings import Medians
+from gdjax._results import analysis, picking, settings
+from gdjax._results.medians import Medians
+from gdjax._results.messages import brief, explain, steps
+from gdjax._results.outcome import Table
+from gdjax._solver.status import Cause, Status
 
-if TYPE_CHECKING:
-    from gdjax._results.runs import Sweep
 
-
-def text(runs: "Sweep") -> str:
+def text(runs: Table) -> str:
     lines = [_title(runs)]
     for label, content in _rows(runs):
         lines.append(
@@ -25,7 +22,7 @@ def text(runs: "Sweep") -> str:
     return "\n".join(lines)
 
 
-def html(runs: "Sweep") -> str:
+def html(runs: Table) -> str:
     cell = '<{0} style="text-align: left">{1}</{0}>'
     rows = (
         f"<tr>{cell.format('th', escape(label))}{cell.format('td', escape(content))}</tr>"
@@ -36,7 +33,7 @@ def html(runs: "Sweep") -> str:
     )
 
 
-def _title(runs: "Sweep") -> str:
+def _title(runs: Table) -> str:
     sizes = {axis: int(np.count_nonzero(np.bincount(at + 1)[1:])) for axis, at in settings.places(runs).items()}
     pinned = settings.pinned(runs)
     axes = (" x " if runs.places is None else ", ").join(
@@ -46,7 +43,7 @@ def _title(runs: "Sweep") -> str:
     return f"Sweep of {runs.cause.size:,} run{'s' * (runs.cause.size > 1)}: {axes}"
 
 
-def _rows(runs: "Sweep") -> list[tuple[str, str]]:
+def _rows(runs: Table) -> list[tuple[str, str]]:
     counts = np.bincount(runs.status.ravel(), minlength=len(Status))
     order = sorted(Status, key=lambda status: -counts[status])
     status = ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status])
@@ -70,13 +67,13 @@ def _rows(runs: "Sweep") -> list[tuple[str, str]]:
     return rows + [("note", note) for note in notes + (_runner_up(runs, found, seeds) if seeds else [])]
 
 
-def _run(runs: "Sweep", number: int) -> str:
-    result = runs._run(number)
+def _run(runs: Table, number: int) -> str:
+    result = picking.numbered(runs, number)
     name, value, _ = analysis.measure(result)
     return f"{name} {value:.6g} after {steps(result)}, at {settings.describe(runs, number)}"
 
 
-def _median(runs: "Sweep", found: Medians, across: list[str]) -> str:
+def _median(runs: Table, found: Medians, across: list[str]) -> str:
     """The best setting by the median, where a failed run counts as infinitely bad."""
     names, (name, _, sign) = " and ".join(across), analysis.measure(runs)
     if not (found.median < np.inf).any():
@@ -90,7 +87,7 @@ def _median(runs: "Sweep", found: Medians, across: list[str]) -> str:
     return f"{median}, at {setting}" if setting else median
 
 
-def _runner_up(runs: "Sweep", found: Medians, seeds: list[str]) -> list[str]:
+def _runner_up(runs: Table, found: Medians, seeds: list[str]) -> list[str]:
     best, second, *_ = *np.argsort(found.median), 0
     if best == second or not found.median[second] <= found.high[best] or np.isinf(found.median[second]):
         return []
@@ -101,7 +98,7 @@ def _runner_up(runs: "Sweep", found: Medians, seeds: list[str]) -> list[str]:
     return [f"The runner-up, {setting}, has a median of {median:.6g}, which is within the seeds' spread."]
 
 
-def _diverged(runs: "Sweep", rate: str) -> list[tuple[str, str]]:
+def _diverged(runs: Table, rate: str) -> list[tuple[str, str]]:
     """The range of rates that diverged; for each optimizer, if there are a few."""
     places, rates, rows = settings.places(runs), np.asarray(settings.values_of(runs, rate)), []
     at, has_diverged = places[settings.axis_of(runs, rate)], runs.status.ravel() == Status.DIVERGED
@@ -122,7 +119,7 @@ def _range(rates: np.ndarray) -> str:
     return f"{low:.6g}" if low == high else f"from {low:.6g} to {high:.6g}"
 
 
-def _grid_advice(runs: "Sweep", rate: str, found: Medians, quickest: Medians, seeds: list[str]) -> list[str]:
+def _grid_advice(runs: Table, rate: str, found: Medians, quickest: Medians, seeds: list[str]) -> list[str]:
     axis, winner, label = settings.axis_of(runs, rate), np.nanargmin(found.median), "best"
     if list(settings.shown(runs, [axis])) != [rate] or not runs.steps.any():
         return []  # Other settings move with the rate.
@@ -148,15 +145,15 @@ def _grid_advice(runs: "Sweep", rate: str, found: Medians, quickest: Medians, se
     )
 
 
-def _why_none_converged(runs: "Sweep") -> list[str]:
+def _why_none_converged(runs: Table) -> list[str]:
     if runs.converged.any():
         return []
     if (runs.status == Status.INVALID_START).all():
-        return [f"Nothing converged. {runs._run(0).message}"]
+        return [f"Nothing converged. {explain(picking.numbered(runs, 0))}"]
     if runs.failed.all():
         return ["Nothing converged, and every run failed: try smaller learning rates."]
     scores = analysis.without_pruned(runs, analysis.scores(runs))
-    best = runs._run(np.lexsort((analysis.scores(runs, "loss").ravel(), scores.ravel()))[0])
-    if not runs.rules or Cause(int(best.cause)) in (Cause.RUNNING, Cause.RULE_STOPPED):
+    best = picking.numbered(runs, np.lexsort((analysis.scores(runs, "loss").ravel(), scores.ravel()))[0])
+    if not runs.goal.rules or Cause(int(best.cause)) in (Cause.RUNNING, Cause.RULE_STOPPED):
         return []
-    return [f"Nothing converged. Of the best run: {best.message}"]
+    return [f"Nothing converged. Of the best run: {explain(best)}"]

@@ -5,26 +5,24 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from gdjax._descent.history import named_metrics
-from gdjax._descent.status import Status
 from gdjax._inputs.axes import is_plain
 from gdjax._results import analysis, settings
+from gdjax._results.outcome import Table
 from gdjax._results.ragged import Ragged
+from gdjax._solver.history import named_metrics
+from gdjax._solver.status import Status
 from gdjax._tracing.trees import is_array, is_key, widened
 
 if TYPE_CHECKING:
     from pandas import DataFrame
     from xarray import Dataset
 
-    from gdjax._results.runs import Sweep
 
-
-def to_pandas(runs: "Sweep") -> "DataFrame":
+def to_pandas(runs: Table) -> "DataFrame":
     pandas, results, columns, places = analysis.extra("pandas", "pandas"), _results(runs), {}, settings.places(runs)
-    for name in ("params", "aux"):
-        results |= (
-            {} if isinstance(getattr(runs, name), Ragged) else _columns(name, getattr(runs, name), len(runs.shape))
-        )
+    for name, column in {"params": runs.columns.params, "aux": runs.aux}.items():
+        if not isinstance(column, Ragged):
+            results |= _columns(name, column, len(runs.shape))
     for axis, members in runs.settings.items():
         for name, values in members.items():
             title, at = f"{name}_axis" if name in results else name, places[axis]
@@ -36,7 +34,7 @@ def to_pandas(runs: "Sweep") -> "DataFrame":
     return pandas.DataFrame(columns | results)
 
 
-def to_xarray(runs: "Sweep") -> "Dataset":
+def to_xarray(runs: Table) -> "Dataset":
     xarray, results = analysis.extra("xarray", "xarray"), _results(runs)
 
     def title(name: str) -> str:
@@ -64,7 +62,7 @@ def to_xarray(runs: "Sweep") -> "Dataset":
     return xarray.Dataset(variables, coords)
 
 
-def _results(runs: "Sweep") -> dict[str, np.ndarray]:
+def _results(runs: Table) -> dict[str, np.ndarray]:
     results = {name: np.ravel(getattr(runs, name)) for name in ("loss", "grad_norm", "steps", "converged")}
     results["status"] = np.array([status.name for status in Status], object)[np.ravel(runs.status)]
     for name, metric in named_metrics(runs.metrics).items():

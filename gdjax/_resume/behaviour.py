@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._descent.problem import Problem
-from gdjax._descent.report import Report
-from gdjax._descent.run import Run
 from gdjax._results import ragged
+from gdjax._results.outcome import Columns
 from gdjax._results.pieces import CallRecord
-from gdjax._results.result import Outcome
+from gdjax._solver.problem import Problem
+from gdjax._solver.report import Report
+from gdjax._solver.run import Fields
+from gdjax._solver.status import HAS_FAILED
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import is_array
 
@@ -29,17 +30,17 @@ def tolerance(problem: Problem, calls: list[CallRecord]) -> float:
     return max(own**0.5, 2 * max(roundings, default=0), 10 * _TF32 * has_accelerator)
 
 
-def start_differs(saved: Run, fresh: Run, rtol: float) -> bool:
-    """On batches, a run learns the loss at its start only from its first step, and the gradient's norm never."""
+def start_differs(saved: Fields, fresh: Fields, has_batches: bool, rtol: float) -> bool:
+    """On batches, a run learns the loss at its start only from its first step."""
 
-    def differs(then: jax.Array, now: jax.Array, rtol: float) -> np.ndarray:
-        return ~np.isclose(then.astype(float), now.astype(float), rtol, 0, equal_nan=True)
+    def differs(name: str, rtol: float) -> np.ndarray:
+        return ~np.isclose(saved[name][0].astype(float), fresh[name][0].astype(float), rtol, 0, equal_nan=True)
 
-    is_other = differs(saved.initial_loss, fresh.initial_loss, rtol)
-    if fresh.epochs is not None:
-        return bool(np.any(is_other & (saved.step > 0) & (fresh.step > 0)))
-    has_moved = saved.step > 0  # A start that was the answer has a gradient that is all rounding.
-    return bool(np.any(is_other | (has_moved & differs(saved.initial_grad_norm, fresh.initial_grad_norm, _GRADIENTS))))
+    is_other, has_moved = differs("start_loss", rtol), saved["step"][0] > 0
+    if has_batches:
+        return bool(np.any(is_other & has_moved & (fresh["step"][0] > 0)))
+    # A start that was the answer has a gradient that is all rounding.
+    return bool(np.any(is_other | (has_moved & differs("start_grad_norm", _GRADIENTS))))
 
 
 class Differences(NamedTuple):
@@ -49,13 +50,13 @@ class Differences(NamedTuple):
     record: np.ndarray
 
 
-def at_answer(earlier: Outcome, report: Report, rtol: float) -> Differences:
+def at_answer(earlier: Columns, report: Report, rtol: float) -> Differences:
     """Set `report` against what the saved call said of the same points."""
 
     def flat(values: object) -> np.ndarray:
         return np.asarray(values).astype(float).reshape(earlier.cause.size, -1)
 
-    loss, slope, start = flat(earlier.loss), flat(earlier.grad_norm), np.abs(flat(earlier.evidence["start_loss"]))
+    loss, slope, start = flat(earlier.loss), flat(earlier.grad_norm), np.abs(flat(earlier.evidence.start_loss))
     size = np.sqrt(sum(np.sum(flat(np.abs(leaf)) ** 2, axis=1, keepdims=True) for leaf in report.params))
     with np.errstate(all="ignore"):  # Runs that failed hold NaN and inf.
         # Near an exact fit, the loss is all rounding of the parameters and of its own terms.
@@ -65,11 +66,11 @@ def at_answer(earlier: Outcome, report: Report, rtol: float) -> Differences:
         record = np.zeros_like(fun)
         for then, now in _metrics(earlier, report):
             record |= np.any(np.abs(flat(now) - flat(then)) > _metric_rounding(flat(then), rounding), 1, keepdims=True)
-    is_known = ~np.ravel(earlier.failed) & (np.ravel(earlier.steps) == report.steps)
+    is_known = ~HAS_FAILED[earlier.cause] & (earlier.steps == report.steps)
     return Differences(fun[:, 0] & is_known, record[:, 0] & is_known)
 
 
-def _metrics(earlier: Outcome, report: Report) -> list[tuple[jax.Array, jax.Array]]:
+def _metrics(earlier: Columns, report: Report) -> list[tuple[jax.Array, jax.Array]]:
     if isinstance(earlier.metrics, ragged.Ragged):
         return []
     pairs = zip(filter(is_array, jax.tree.leaves(earlier.metrics)), jax.tree.leaves(report.metrics), strict=False)

@@ -7,20 +7,20 @@ import functools
 import zlib
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import cast
 
 import jax
 import numpy as np
 
-from gdjax._descent import rules
-from gdjax._descent.criteria import GradNorm
-from gdjax._engine.job import Job
+from gdjax._build.job import Job
 from gdjax._inputs import digest
 from gdjax._inputs.checks import as_leaf
 from gdjax._inputs.data import Minibatches, Window, is_stream
+from gdjax._results.outcome import Outcome
 from gdjax._results.pieces import CallRecord, Values
 from gdjax._results.version import __version__
 from gdjax._resume import wiring
+from gdjax._solver import rules
+from gdjax._solver.criteria import GradNorm
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Program, programs_in
 from gdjax._tracing.trees import Swept, example, is_array, is_key, is_numeric, values_of
@@ -28,17 +28,18 @@ from gdjax._tracing.trees import Swept, example, is_array, is_key, is_numeric, v
 
 def describe(job: Job, platform: str) -> list[CallRecord]:
     """A record for each optimizer. Its `proof` is a hash of all programs and bytes, and is empty if it cannot be."""
-    problem, arguments = job.problems[0], _arguments(job)
-    objective, rule, args = problem.objective, problem.rule, jax.tree.leaves(job.arguments["args"], is_leaf=is_stream)
+    problem, arguments = job.problem, _arguments(job)
+    objective, rule, args = problem.objective, problem.rule, jax.tree.leaves(job.arguments.args, is_leaf=is_stream)
     swept = [f"{name}{i}" for name, leaves in arguments.items() for i, x in enumerate(leaves) if isinstance(x, Swept)]
     record: CallRecord = {
         "libraries": f"{_libraries()}, {platform}",
         "swept": " ".join(swept + ["schedule"] * ("schedule" in job.grid.settings()[1].values())),
+        "optimizer frozen": " ".join(map(str, sorted(job.frozen))),
         "maximize": str(objective.sign < 0),
-        "keep_best": str(problem.keep_best),
+        "keep_best": str(job.keep_best),
         "monitor": str(job.monitor),
         "record every": str(problem.recorder.every if problem.recorder else 0),
-        "record whole": str(problem.has_whole_rows),
+        "record whole": str(bool(problem.recorder and problem.recorder.whole_data)),
         "x0 shapes": _checksum([example(leaf).shape for leaf in arguments["x0"]]),
         "args checksum": _checksum(
             [arg.size if isinstance(arg, Minibatches) else arg for arg in args if isinstance(arg, Minibatches | str)]
@@ -60,8 +61,14 @@ def describe(job: Job, platform: str) -> list[CallRecord]:
         own = {"optimizer name": _name(optimizer), "proof": proof and _proof(traced, proof)}
         return record | own | _describe_programs("optimizer", traced)
 
-    optimizers = cast(list[object], job.arguments["optimizer"])
-    return list(map(for_optimizer, optimizers, (problem.optimizer for problem in job.problems)))
+    return list(map(for_optimizer, job.arguments.optimizers, (solver.problem.optimizer for solver in job.solvers)))
+
+
+def frozen_in(earlier: Outcome | None) -> set[int] | None:
+    """The leaves that a saved call left out of its runs' states. Formats 1 and 2 left out none."""
+    if earlier is None or earlier.checkpoint is None or not (pieces := earlier.checkpoint["pieces"]):
+        return None
+    return set(map(int, str(pieces[0]["call"].get("optimizer frozen", "")).split()))
 
 
 def values(job: Job) -> Callable[[np.ndarray], Values]:
@@ -88,11 +95,18 @@ def in_format_1(job: Job) -> CallRecord:
 
 def _arguments(job: Job) -> dict[str, list[jax.Array]]:
     """The numbers and arrays that a call was given. A stream's items are not known yet."""
-    problem = job.problems[0]
+    problem, arguments = job.problem, job.arguments
     metrics = problem.recorder and problem.recorder.metrics
-    given = {name: job.arguments[name] for name in ("x0", "args", "learning_rate", "hyperparams")}
-    given |= {"state": problem.objective.initial_state, "stop": problem.rule}
-    given["record"] = metrics.bound[len(job.layout.fixed) :] if metrics else []
+    given = {
+        "x0": arguments.x0,
+        "args": arguments.args,
+        "learning_rate": arguments.learning_rate,
+        "hyperparams": arguments.hyperparams,
+        "state": problem.objective.initial_state,
+        "stop": problem.rule,
+        "record": (metrics.function.program.bound[len(job.layout.fixed) :], metrics.batches) if metrics else [],
+        "stream": [leaf for leaf in jax.tree.leaves(arguments.loader_args) if isinstance(leaf, Swept)],
+    }
     leaves = {
         name: jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Program | Window)) for name, tree in given.items()
     }

@@ -1,65 +1,84 @@
 """Taking the checkpoints of a call."""
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Hashable
+from typing import cast
 
 import jax
 import numpy as np
 
-from gdjax._descent.problem import Problem
-from gdjax._descent.response import Responses
-from gdjax._descent.run import Run
+from gdjax._build.job import Job
+from gdjax._build.pruning import Halving
 from gdjax._engine.batch import in_lane_order
-from gdjax._engine.prune import Halving
-from gdjax._engine.scheduler import Scheduler
+from gdjax._engine.part import Part
 from gdjax._inputs.axes import Grid
 from gdjax._results.pieces import CallRecord, Checkpoint, Piece
 from gdjax._resume import call_record
-from gdjax._resume.states import fields_of
+from gdjax._solver.problem import Problem
+from gdjax._solver.response import Responses
+from gdjax._solver.run import Fields
 from gdjax._tracing.program import programs_in
 from gdjax._tracing.trees import Swept, partition
 
 
 class Keeper:
-    def __init__(self, scheduler: Scheduler, prune: Halving | None) -> None:
-        self.scheduler, self.prune = scheduler, prune
-        self.calls = call_record.describe(scheduler.job, scheduler.machine.platform)
-        self.values = call_record.values(scheduler.job)
+    def __init__(self, job: Job, platform: str, prune: Halving | None) -> None:
+        self.job, self.prune = job, prune
+        self.calls = call_record.describe(job, platform)
+        self.values = call_record.values(job)
+        self.responders = [Responder(solver.problem, job.grid) for solver in job.solvers]
 
-    def capture(self) -> Callable[[], Checkpoint]:
-        """Fetch the states, which on a CPU copies nothing. The function that is returned puts them in order."""
-        scheduler, values, prune = self.scheduler, self.values, self.prune
-        groups = [
-            scheduler.gather("states", [(batch.lanes, batch.fetch(batch.current)) for batch in group.batches])
-            for group in scheduler.groups
-        ]
-        has_cut = prune and max(run.step.max(initial=0) for parts in groups for _, run in parts) >= prune.first
-        more: CallRecord = {"prune": prune.describe() if prune and has_cut else ""}
-        if scheduler.feed:
-            more["items"] = np.array(scheduler.feed.first_digests[:])
-        calls = [call | more for call in self.calls]
-        responders = [_responder(problem, scheduler.job.grid) for problem in scheduler.job.problems]
+    def capture(self, parts: list[Part]) -> Callable[[], Checkpoint]:
+        """The function that is returned puts the states in order, and holds none of the call's data."""
+        values, responders, prune = self.values, self.responders, self.prune
+        has_cut = prune and max(part.step.max() for part in parts) >= prune.first
+        calls = [call | {"prune": prune.describe() if prune and has_cut else ""} for call in self.calls]
+        kinds: dict[Hashable, list[Part]] = collections.defaultdict(list)
+        for part in parts:  # A large part is a piece by itself, so that it is not copied.
+            kinds[part if part.is_large else (part.solver, *part.state, self.job.loader_of(part.lanes[:1])[0])].append(
+                part
+            )
 
-        def piece(call: CallRecord, parts: list[tuple[np.ndarray, Run]], respond: _Responder) -> Piece:
-            runs, run = in_lane_order(parts)
-            return Piece(call=call, runs=runs, values=values(runs), state=fields_of(run), responses=respond(runs, run))
+        def piece(alike: list[Part]) -> Piece:
+            first = alike[0]
+            is_in_order = len(alike) == 1 and np.all(np.diff(first.lanes) > 0)
+            runs, state = (
+                (first.lanes, first.state) if is_in_order else in_lane_order([(x.lanes, x.state) for x in alike])
+            )
+            items = [part.items for part in alike if part.items is not None]
+            call: CallRecord = calls[first.solver] | ({"items": max(items, key=len)} if items else {})
+            responses = responders[first.solver](runs, state)
+            saved = cast(dict[str, list[np.ndarray]], state)
+            return Piece(call=call, runs=runs, values=values(runs), state=saved, responses=responses)
 
-        return lambda: Checkpoint(pieces=list(map(piece, calls, groups, responders)), is_part=False)
+        return lambda: Checkpoint(pieces=list(map(piece, kinds.values())), is_part=False)
 
 
-_Responder = Callable[[np.ndarray, Run], Responses]
+class Responder:
+    """Probes an optimizer and a projection. A line search would need the data, and plain descent has no program."""
+
+    def __init__(self, problem: Problem, grid: Grid) -> None:
+        optimizer, self._loss_type = problem.optimizer, problem.objective.loss.outputs[0].dtype
+        is_probed = programs_in(optimizer) and not optimizer.traits.searches
+        movers = optimizer if is_probed else None, problem.objective.projection
+        (self._swept, self._shared), self._movers = partition(movers, lambda x: isinstance(x, Swept), lambda _: True)
+        self._grid, self._x64 = grid, jax.enable_x64.value
+        self._known: dict[tuple[bytes, bytes], np.ndarray] = {}
+
+    def __call__(self, lanes: np.ndarray, state: Fields) -> Responses | np.ndarray:
+        if "params" not in state:
+            return np.zeros((len(lanes), 2, 0, 2))
+        if (known := self._known.get(_key(lanes, state))) is not None:
+            return known
+        with jax.enable_x64(self._x64):
+            by_run = self._grid.by_lane(self._swept, lanes), state["params"], state["optimizer"], state["step"][0]
+        return Responses(by_run, self._shared, self._movers, self._loss_type, self._x64)
+
+    def remember(self, part: Part, responses: np.ndarray | None = None) -> None:
+        """Runs that wait in a file need not be read again at each save."""
+        found = self(part.lanes, part.state) if responses is None else responses
+        self._known[_key(part.lanes, part.state)] = np.asarray(found)
 
 
-def _responder(problem: Problem, grid: Grid) -> _Responder:
-    """It holds none of the data. A line search would need that, and plain descent at fixed rates has no program."""
-    optimizer, loss_type = problem.optimizer, problem.objective.loss.outputs[0].dtype
-    is_probed = programs_in(optimizer) and not optimizer.traits.searches
-    movers = optimizer if is_probed else None, problem.objective.projection
-    (swept, shared), structure = partition(movers, lambda leaf: isinstance(leaf, Swept), lambda _: True)
-    x64 = jax.enable_x64.value
-
-    def respond(lanes: np.ndarray, run: Run) -> Responses:
-        with jax.enable_x64(x64):
-            by_run = grid.by_lane(swept, lanes), run.state.point.params, run.state.opt_state, run.step
-        return Responses(by_run, shared, structure, loss_type, x64)
-
-    return respond
+def _key(lanes: np.ndarray, state: Fields) -> tuple[bytes, bytes]:
+    return lanes.tobytes(), state["step"][0].tobytes()

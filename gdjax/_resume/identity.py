@@ -5,12 +5,12 @@ from typing import TypedDict, cast
 
 import numpy as np
 
-from gdjax._engine.job import Job
+from gdjax._build.job import Job
+from gdjax._build.pruning import Halving
 from gdjax._engine.machine import Machine
-from gdjax._engine.prune import Halving
 from gdjax._inputs import digest
+from gdjax._results.outcome import Outcome
 from gdjax._results.pieces import CallRecord, Piece, Values
-from gdjax._results.result import Outcome
 from gdjax._resume import call_record, wiring
 
 _NOT_COMPARED = (
@@ -91,7 +91,8 @@ def between_calls(first: Piece, second: Piece, but_optimizers: bool) -> str | No
         return {key: x for key, x in piece["call"].items() if not (but_optimizers and key.startswith("optimizer"))}
 
     items = np.asarray(second["call"].get("items", ()))
-    stream = "the items of the stream" if items_differ(first["call"], items, len(items)) else None
+    has_other_items = not first["values"].get("stream") and items_differ(first["call"], items, len(items))
+    stream = "the items of the stream" if has_other_items else None
     return difference_in_values(shared(first), shared(second)) or difference(record(first), record(second)) or stream
 
 

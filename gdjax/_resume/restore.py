@@ -1,29 +1,26 @@
 """Restoring a checkpoint, if it is one of the same call."""
 
+import functools
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from gdjax._descent import response, rules
-from gdjax._descent.criteria import EarlyStopping
-from gdjax._descent.run import Run
-from gdjax._descent.status import Cause
-from gdjax._engine.batch import Batch, in_lane_order, take
-from gdjax._engine.feed import Feed
-from gdjax._engine.group import Group
-from gdjax._engine.prune import Halving
-from gdjax._engine.rows import RowBuffer
+from gdjax._build.pruning import Halving
+from gdjax._engine.batch import take
+from gdjax._engine.items import patiently
 from gdjax._engine.scheduler import Scheduler
 from gdjax._inputs import digest
 from gdjax._inputs.axes import Grid, is_labels, is_plain, is_scalars
-from gdjax._inputs.checks import as_leaf
 from gdjax._results import curves, format_1
+from gdjax._results.joining import Listing
+from gdjax._results.outcome import Outcome
 from gdjax._results.pieces import Checkpoint, Piece
-from gdjax._results.result import Outcome
-from gdjax._resume import behaviour, call_record, identity
+from gdjax._resume import behaviour, call_record, identity, trial
 from gdjax._resume.checkpoint import Keeper
-from gdjax._resume.states import Fields, Mismatch, fields_of, require, run_of, shaped_like
+from gdjax._resume.states import Mismatch, part_of, refuse, require, shaped_like, with_saved_report
+from gdjax._solver.status import Cause
 from gdjax._tracing.trees import split
 
 _OTHER_ITEMS = (
@@ -32,10 +29,10 @@ _OTHER_ITEMS = (
 )
 
 
-def restore(keeper: Keeper, earlier: Outcome, path: Path | None) -> None:
-    """Put the states of `earlier`, which `path` may have held, in place of those that the call has begun with."""
+def restore(scheduler: Scheduler, keeper: Keeper, earlier: Outcome, path: Path | None) -> None:
+    """Hand the scheduler the runs of `earlier`, which `path` may have held."""
     try:
-        _restore(keeper, earlier)
+        _restore(scheduler, keeper, earlier)
     except Mismatch as reason:
         mend = "Repeat the earlier call with a larger max_steps, or start a new run from x0=earlier.params."
         if path is not None:
@@ -43,49 +40,52 @@ def restore(keeper: Keeper, earlier: Outcome, path: Path | None) -> None:
         raise ValueError(f"{'checkpoint' if path else 'resume'} does not fit this call: {reason}. {mend}") from None
 
 
-def _restore(keeper: Keeper, earlier: Outcome) -> None:
-    scheduler, saved, steps = keeper.scheduler, jax.device_get(earlier.checkpoint), int(np.max(earlier.steps))
-    job, feed = scheduler.job, scheduler.feed
+def _restore(scheduler: Scheduler, keeper: Keeper, earlier: Outcome) -> None:
+    job, saved = scheduler.job, jax.device_get(earlier.checkpoint)
     require(saved is not None, "it holds no state to carry on from")
-    _check_axes(earlier, job.grid, is_whole=not saved["pieces"][0]["values"])
-    require(steps <= job.max_steps, "max_steps, which is the total, is below the steps taken")
+    _check_axes(earlier, job.grid, is_whole=any(not piece["values"] for piece in saved["pieces"]))
+    require(np.max(earlier.steps) <= job.max_steps, "max_steps, which is the total, is below the steps taken")
     _check_pruning(earlier, saved, keeper.prune)
-    _check_items(scheduler.feed, saved, steps)  # Those read so far. Items of another shape would be blamed on `fun`.
-    pieces = [_pieces_of(keeper, index, saved["pieces"]) for index in range(len(job.problems))]
-    pairs = [(piece["call"], call) for found, call in zip(pieces, keeper.calls, strict=True) for piece in found]
-    is_proven = all(identity.is_proven(*pair) for pair in pairs)
-    rtol = 0 if is_proven else behaviour.tolerance(job.problems[0], [call for pair in pairs for call in pair])
+    _check_items(scheduler, saved["pieces"])  # These come first, since items of another shape would be blamed on `fun`.
+    pieces = [_checked(scheduler, keeper, piece) for piece in saved["pieces"]]
+    solvers = [int(job.solver_of(piece["runs"][:1])[0]) for piece in pieces]
+    models = [group.programs.state.fields() for group in scheduler.groups]
+    parts = [part_of(piece, solver, models[solver]) for piece, solver in zip(pieces, solvers, strict=True)]
 
-    checks_start = not is_proven and (feed is None or feed.loader.same_items)
-    if checks_start and job.problems[0].has_minibatches and job.max_steps:
-        scheduler.take_first_step()  # It finds the start's loss.
-    fresh = {batch: jax.device_get(batch.run) for batch in scheduler.batches}
-    for group, found in zip(scheduler.groups, pieces, strict=True):
-        _restore_group(group, found, fresh)
-    if saved["is_part"] and not keeper.prune:  # Whoever picks a pruned run to carry on by itself wants it to.
-        for batch in scheduler.batches:
-            batch.set_cause(np.where(batch.cause == Cause.PRUNED, np.int32(Cause.RUNNING), batch.cause))
-    if feed:
-        scheduler.skip_used_items()
-        _check_items(feed, saved, steps)
-    if checks_start:
-        is_other = any(behaviour.start_differs(batch.run, run, rtol) for batch, run in fresh.items())
-        require(not is_other, "fun, args or x0 differs, since the start has another loss or gradient")
+    listing, batches = Listing.of(earlier), earlier.evidence.batches
+    saved_length = None if scheduler.feeds or batches is None else int(np.max(batches))
+    is_stale = saved_length not in (None, job.problem.objective.pass_length)
+    pairs = [(piece["call"], keeper.calls[solver]) for piece, solver in zip(pieces, solvers, strict=True)]
+    if not all(identity.is_proven(*pair) for pair in pairs):
+        rtol = behaviour.tolerance(job.problem, [call for pair in pairs for call in pair])
+        is_stale |= trial.check(
+            scheduler, keeper, listing.columns, dict(zip(parts, pieces, strict=True)), saved_length, rtol
+        )
 
-    saved_length = None if feed or "batches" not in earlier.evidence else int(np.max(earlier.evidence["batches"]))
-    has_other_measure = saved_length not in (None, job.problems[0].objective.pass_length)
-    if not is_proven:
-        _check_responses(keeper.capture()(), pieces, rtol)
-        has_other_measure |= _check_answers(scheduler, earlier, saved_length, rtol)
-    for group in scheduler.groups if has_other_measure else ():
-        _measure_anew(scheduler, group, fresh)
-    if earlier.curves is not None:
-        _restore_rows(scheduler, earlier)
+    for part, piece in zip(parts, pieces, strict=True):
+        if saved["is_part"] and not keeper.prune:  # Whoever picks a pruned run to carry on by itself wants it to.
+            part = part.ended_if(part.cause == Cause.PRUNED, Cause.RUNNING)
+        # Runs that are all in flight at once are evaluated anew, as a call that had not stopped would do.
+        if (scheduler.goes_in_turn or not part.has_params) and piece["responses"] is not None and not is_stale:
+            part = with_saved_report(part, listing, job)
+        if part.is_large and piece["responses"] is not None:
+            keeper.responders[part.solver].remember(part, np.asarray(piece["responses"]))
+        if part.has_params:
+            scheduler.parts.append(replace(part, is_stale=is_stale))
+        elif part.report is not None:  # Of the runs that kept no parameters, any that is to go on starts again.
+            scheduler.parts += part.only(~part.is_live(job.max_steps))
+    _restore_rows(scheduler, listing)
 
 
-def _check_items(feed: Feed | None, saved: Checkpoint, steps: int) -> None:
-    for piece in saved["pieces"]:
-        require(feed is None or not identity.items_differ(piece["call"], feed.first_digests[:], steps), _OTHER_ITEMS)
+def _check_items(scheduler: Scheduler, pieces: list[Piece]) -> None:
+    job, feeds, monitor = scheduler.job, scheduler.feeds, scheduler.monitor
+    if feeds is None or not feeds.loader.same_items:
+        return
+    for piece in sorted(pieces, key=lambda piece: job.loader_of(piece["runs"][:1])[0]):
+        steps = int(piece["state"]["step"][0].max())
+        feed = feeds.at(job, int(piece["runs"][0]), 0, monitor.patience())
+        patiently(feed, monitor, functools.partial(feed.wait_for_digests, steps))
+        require(not identity.items_differ(piece["call"], feed.first_digests[:], steps), _OTHER_ITEMS)
 
 
 def _check_pruning(earlier: Outcome, saved: Checkpoint, prune: Halving | None) -> None:
@@ -99,83 +99,20 @@ def _check_pruning(earlier: Outcome, saved: Checkpoint, prune: Halving | None) -
         require(np.max(earlier.steps) <= prune.first or prune.describe() == "tune", "prune differs")
 
 
-def _pieces_of(keeper: Keeper, problem: int, pieces: list[Piece]) -> list[Piece]:
+def _checked(scheduler: Scheduler, keeper: Keeper, piece: Piece) -> Piece:
     """The saved runs of one optimizer, which must have been given what this call gives them."""
-    job, feed, call, found = keeper.scheduler.job, keeper.scheduler.feed, keeper.calls[problem], []
-    tried = ["project", "record"]
-    tried += [] if job.problems[problem].optimizer.traits.searches else ["optimizer"]
-    tried += [] if feed and not feed.loader.same_items else ["fun"]
-    for piece in pieces:
-        if not (is_here := np.isin(piece["runs"], job.lanes(problem))).any():
-            continue
-        require(is_here.all(), "optimizer differs")
-        if not piece["values"]:
-            call = call | call_record.in_format_1(job)
-            piece = format_1.under_the_new_default(piece) if call["stop rules"] == "at_minimum" else piece
-        _refuse(identity.difference_in_values(piece["values"], keeper.values(piece["runs"])))
-        _refuse(identity.difference(piece["call"], call, [] if piece["responses"] is None else tried))
-        found.append(piece)
-    return found
-
-
-def _refuse(argument: str | None) -> None:
-    require(argument is None, f"{'schedule or ' * (argument == 'optimizer')}{argument} differs")
-
-
-def _restore_group(group: Group, pieces: list[Piece], fresh: dict[Batch, Run]) -> None:
-    """A part that the file lacks keeps its fresh value, and a part that the run does not need is left out."""
-    model = fields_of(fresh[group.batches[0]])
-
-    def shaped(state: Fields) -> Fields:
-        names = [name for name in model if name in state and (model[name] or name in ("optimizer", "stop"))]
-        return {name: shaped_like(model[name], state[name], name) for name in names}
-
-    members, saved = in_lane_order([(piece["runs"], shaped(piece["state"])) for piece in pieces])
-    for batch in group.batches:
-        fields = fields_of(fresh[batch]) | take(saved, np.searchsorted(members, batch.padded(batch.lanes)))
-        run = run_of(fields, batch.run)
-        batch.store(run, [run.state.cause, run.step, (run.best or run.state.point).loss])
-
-
-def _check_responses(restored: Checkpoint, pieces: list[list[Piece]], rtol: float) -> None:
-    for now, found in zip(restored["pieces"], pieces, strict=True):
-        for then in found:
-            if then["responses"] is not None and now["responses"] is not None:
-                current = now["responses"][np.searchsorted(now["runs"], then["runs"])]
-                _refuse(response.difference(np.asarray(then["responses"]), np.asarray(current), rtol))
-
-
-def _check_answers(scheduler: Scheduler, earlier: Outcome, pass_length: int | None, rtol: float) -> bool:
-    """Evaluate the saved points as the saved call did. Returns whether its losses were defined in another way."""
-    report, feed = scheduler.recheck(pass_length), scheduler.feed
-    differs = behaviour.at_answer(earlier, report, rtol)
-    if "batches" in report.evidence and "batches" not in earlier.evidence:
-        return bool(differs.fun.any()) and not feed  # Formats 1 and 2 took a sum or a maximum over all rows.
-    is_comparable = np.array(feed is None or feed.loader.same_items)
-    for key in {"batches", "first_item"} & report.evidence.keys():
-        is_comparable = is_comparable & (np.ravel(earlier.evidence[key]) == report.evidence[key])
-    require(not np.any(differs.fun & is_comparable), "fun or args differs, since the saved point has another loss")
-    require(not np.any(differs.record), "record differs, since the saved point has other metrics")
-    return False
-
-
-def _measure_anew(scheduler: Scheduler, group: Group, fresh: dict[Batch, Run]) -> None:
-    """The losses that the rule and `keep_best` remember must be of the kind that they will now be set against."""
-    for batch in group.batches:
-        states = (rules.parts(group.problem.rule, run.state.stop_state) for run in (batch.run, fresh[batch]))
-        for (rule, saved), (_, first) in zip(*states, strict=True):
-            if not isinstance(rule, EarlyStopping):
-                jax.tree.map(np.copyto, saved, first)
-
-    def measure_best(batch: Batch) -> None:
-        run, best = batch.run, batch.run.best
-        assert best is not None
-        point = run.state.point._replace(params=best.params, model_state=best.model_state, step=best.step)
-        losses = group.score(batch, run._replace(state=run.state._replace(point=point)))
-        batch.run = run._replace(best=best._replace(loss=as_leaf(batch.padded(losses))))
-
-    if group.problem.keeps_best_loss:
-        scheduler.run(group, "score", measure_best)
+    job, feeds = scheduler.job, scheduler.feeds
+    solver, *others = np.unique(job.solver_of(piece["runs"]))
+    require(not others, "optimizer differs")
+    call, tried = keeper.calls[solver], ["project", "record"]
+    tried += [] if job.solvers[solver].problem.optimizer.traits.searches else ["optimizer"]
+    tried += [] if feeds and not feeds.loader.same_items else ["fun"]
+    if not piece["values"]:
+        call = call | call_record.in_format_1(job)
+        piece = format_1.under_the_new_default(piece) if call["stop rules"] == "at_minimum" else piece
+    refuse(identity.difference_in_values(piece["values"], keeper.values(piece["runs"])))
+    refuse(identity.difference(piece["call"], call, [] if piece["responses"] is None else tried))
+    return piece
 
 
 def _check_axes(earlier: Outcome, grid: Grid, is_whole: bool) -> None:
@@ -190,20 +127,20 @@ def _check_axes(earlier: Outcome, grid: Grid, is_whole: bool) -> None:
         require(is_same, f"the values on the axis {name} differ")
 
 
-def _restore_rows(scheduler: Scheduler, earlier: Outcome) -> None:
-    recorder, fresh = scheduler.job.problems[0].recorder, scheduler.rows.contents()
-    assert recorder is not None and fresh is not None and earlier.curves is not None
-    logs = jax.device_get(curves.as_logs(earlier.curves, len(earlier.shape)))
-    lanes = (
-        np.ravel(getattr(earlier, "lanes", 0)) if isinstance(earlier.curves, list) else np.arange(earlier.cause.size)
-    )
-    (leaves, treedef), scheduler.rows = jax.tree.flatten(fresh[1]), RowBuffer()
-    for log, is_here, numbers in curves.numbered(logs, lanes):
+def _restore_rows(scheduler: Scheduler, earlier: Listing) -> None:
+    """Of several processes, the first holds them."""
+    recorder, row = scheduler.job.problem.recorder, scheduler.groups[0].programs.row
+    if recorder is None or earlier.logs is None:
+        return
+    (leaves, treedef), is_restored = jax.tree.flatten(row), np.zeros(earlier.size, bool)
+    for part in scheduler.parts:
+        is_restored[part.lanes] = scheduler.machine.peers.rank == 0
+    for log, is_here, numbers in curves.numbered(jax.device_get(earlier.logs), earlier.lanes):
         renumbered = np.full(len(log.ends.step), -1)
         renumbered[numbers] = np.flatnonzero(is_here)
         owners = renumbered[log.lanes]
         # A run's end is a row only as long as it is the end.
-        kept = np.flatnonzero((log.rows.step % recorder.every == 0) & (owners >= 0) & scheduler.is_own[owners])
+        kept = np.flatnonzero((log.rows.step % recorder.every == 0) & (owners >= 0) & is_restored[owners])
         rows = shaped_like(leaves, jax.tree.leaves(log.rows), "record")
         scheduler.rows.append(owners[kept], jax.tree.unflatten(treedef, take(rows, kept)))
 

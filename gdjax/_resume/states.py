@@ -1,14 +1,25 @@
-"""The state of runs under the names that the file format gives its parts, and the way back."""
+"""From the pieces of a checkpoint to the engine's parts."""
 
 import itertools
 import math
+from dataclasses import replace
+from typing import cast
 
 import jax
 import numpy as np
 
-from gdjax._descent.run import Iterate, Run
-
-Fields = dict[str, list[np.ndarray]]
+from gdjax._build.job import Job
+from gdjax._engine.batch import take
+from gdjax._engine.part import Part
+from gdjax._inputs.checks import as_leaf
+from gdjax._results import curves, ragged
+from gdjax._results.joining import Listing
+from gdjax._results.pieces import Piece
+from gdjax._solver.history import History
+from gdjax._solver.report import Report
+from gdjax._solver.run import Fields
+from gdjax._solver.status import Cause
+from gdjax._tracing.trees import Leaves, common_type, split
 
 _BLAMED = {
     "params": "x0",
@@ -18,66 +29,78 @@ _BLAMED = {
     "stop": "stop",
     "record": "record",
 }
+_ENDINGS = (
+    Cause.BUDGET,
+    Cause.TIME_LIMIT,
+    Cause.CALLBACK,
+    Cause.INTERRUPT,
+    Cause.TERMINATED,
+    Cause.MEMORY,
+    Cause.END_OF_STREAM,
+)
 
 
-def fields_of(run: Run) -> Fields:
-    """The run's leaves in their order, grouped under the file's names. The names must never change."""
-    (point, opt_state, stop_state, cause), epochs, reviews = run.state, run.epochs, run.reviews
-
-    def iterate(prefix: str, kept: Iterate | None) -> dict[str, object]:
-        names = (f"{prefix}_{name}" for name in ("step", "params", "loss", "model_state"))
-        return dict(zip(names, kept, strict=True)) if kept else {}
-
-    parts = {
-        "step": point.step,
-        "params": point.params,
-        "loss": point.loss,
-        "gradient": point.grad,
-        "aux": point.aux,
-        "model_state": point.model_state,
-        "next_model_state": point.next_state,
-        "optimizer": opt_state,
-        "stop": stop_state,
-        "cause": cause,
-        "previous_params": run.previous,
-        "previous_model_state": run.previous_state,
-        "start_loss": run.initial_loss,
-        "start_grad_norm": run.initial_grad_norm,
-        **iterate("best", run.best),
-        "best_score": run.best_score,
-        "cycle": run.cycle_snapshot,
-        **iterate("fallback", epochs.fallback if epochs else None),
-        "top_speed": epochs and epochs.top_speed,
-        "row_means": epochs and epochs.row,
-        "review_shape": reviews and reviews.shape,
-        "review_error": reviews and reviews.error,
-        "review_gain": reviews and reviews.gain,
-        "next_review": reviews and reviews.next_step,
-        "sync_loss": reviews and reviews.loss,
-    }
-    return {name: jax.tree.leaves(part) for name, part in parts.items()}
+def part_of(piece: Piece, solver: int, model: Fields) -> Part:
+    """`model` is the state of one run. What the file lacks will be fresh, and what is not needed is left out."""
+    saved = cast(Fields, piece["state"])
+    names = [name for name in model if name in saved and (model[name] or name in ("model_state", "optimizer", "stop"))]
+    state = {name: shaped_like(model[name], saved[name], name) for name in names}
+    return Part(piece["runs"], state, None, cast(np.ndarray | None, piece["call"].get("items")), solver)
 
 
-def run_of(fields: Fields, like: Run) -> Run:
-    return jax.tree.unflatten(jax.tree.structure(like), [leaf for part in fields.values() for leaf in part])
+def with_saved_report(part: Part, earlier: Listing, job: Job) -> Part:
+    """The part with what `earlier` said of its runs, so that they need no evaluation, if it knew their answers."""
+    columns = earlier.columns.map(lambda column: ragged.stacked(ragged.pick(column, part.lanes)))
+    if np.isin(columns.cause, (Cause.ERROR, Cause.NARROWED)).any() or isinstance(columns.params, ragged.Ragged):
+        return part
+    params, model_state = cast(tuple[Leaves, Leaves], ([], []))
+    if part.has_params:
+        params, model_state = job.layout.leaves_of((columns.params, columns.state))
+    report = Report(
+        params=params,
+        model_state=model_state,
+        loss=as_leaf(columns.loss),
+        grad_norm=as_leaf(columns.grad_norm),
+        aux=split(columns.aux)[0],
+        metrics=None if job.metrics is None else split(columns.metrics)[0],
+        steps=as_leaf(columns.steps),
+        cause=as_leaf(np.where(np.isin(columns.cause, _ENDINGS), part.cause, columns.cause)),
+        evidence=columns.evidence,
+        end=_last_rows(earlier, part.lanes, job),
+        first=None,
+    )
+    return replace(part, report=report)
 
 
-def shaped_like(model: list[np.ndarray], saved: list[np.ndarray], name: str) -> list[np.ndarray]:
-    """Each run's numbers, in their order, in arrays like `model`'s. How a file divides them up does not matter."""
+def _last_rows(earlier: Listing, lanes: np.ndarray, job: Job) -> History | None:
+    if earlier.logs is None:
+        return None
+    ((log, _, numbers),) = curves.numbered(earlier.logs, earlier.lanes[lanes])
+    end = take(log.ends, numbers)
+    params = None if end.params is None else job.layout.packing.pack(jax.tree.leaves(end.params))
+    return end._replace(params=params, metrics=job.metrics and jax.tree.leaves(end.metrics))
 
-    def by_type(arrays: list[np.ndarray]) -> list[tuple[np.dtype, list[np.ndarray]]]:
-        return [(dtype, list(run)) for dtype, run in itertools.groupby(arrays, lambda array: array.dtype)]
 
-    def sizes(arrays: list[np.ndarray]) -> list[int]:
-        return [math.prod(array.shape[1:]) for array in arrays]
+def shaped_like(model: Leaves, saved: Leaves, name: str) -> Leaves:
+    """Each run's numbers, in their order, in arrays like `model`'s. How a file divides them up does not matter.
 
-    wanted, found = ([(dtype, sum(sizes(run))) for dtype, run in by_type(arrays)] for arrays in (model, saved))
-    require(wanted == found, f"{_BLAMED.get(name, 'fun')} differs in shape or type")
+    The arrays of `model` are those of one run. Their types may be wider than the file's.
+    """
+    if [(leaf.shape, leaf.dtype) for leaf in model] == [(leaf.shape[1:], leaf.dtype) for leaf in saved]:
+        return saved
+    differs = f"{_BLAMED.get(name, 'fun')} differs in shape or type"
+    rows = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in saved]
+    starts = [0, *itertools.accumulate(row.shape[1] for row in rows)]
+    ends = list(itertools.accumulate(leaf.size for leaf in model))
+    require(starts[-1] == sum(leaf.size for leaf in model) and bool(rows), differs)
     shaped = []
-    for (_, likes), (_, arrays) in zip(by_type(model), by_type(saved), strict=True):
-        numbers = np.hstack([array.reshape(len(array), -1) for array in arrays])
-        parts = np.split(numbers, np.cumsum(sizes(likes))[:-1], axis=1)
-        shaped += [part.reshape(len(part), *like.shape[1:]) for part, like in zip(parts, likes, strict=True)]
+    for like, end in zip(model, ends, strict=True):
+        cuts = (row[:, max(end - like.size - at, 0) : max(end - at, 0)] for row, at in zip(rows, starts, strict=False))
+        found = [cut for cut in cuts if cut.size]
+        may_widen = "params" not in name
+        require(all(like.dtype == (common_type(x.dtype, like.dtype) if may_widen else x.dtype) for x in found), differs)
+        whole = np.hstack([np.zeros((len(rows[0]), 0), like.dtype), *(cut.astype(like.dtype) for cut in found)])
+        shaped.append(as_leaf(whole.reshape(len(whole), *like.shape)))
     return shaped
 
 
@@ -88,3 +111,7 @@ class Mismatch(Exception):
 def require(holds: bool | np.bool_, otherwise: str) -> None:
     if not holds:
         raise Mismatch(otherwise)
+
+
+def refuse(argument: str | None) -> None:
+    require(argument is None, f"{'schedule or ' * (argument == 'optimizer')}{argument} differs")

@@ -27,7 +27,7 @@ class Wiring(NamedTuple):
 
 def of(programs: list[Program[object]]) -> Wiring:
     parts = [_of_code(program.code, program.numbers is not None) for program in programs]
-    lifted = [np.asarray(program.numbers, float) for program in programs if program.numbers is not None]
+    lifted = [np.asarray(x.numbers, float)[list(x.code.places)] for x in programs if x.numbers is not None]
     return Wiring(
         graph=hashed([part.graph for part in parts]),
         operations=hashed([part.operations for part in parts]),

@@ -22,16 +22,20 @@ from gdjax._tracing.trees import Leaves, example, fresh, node, static
 T = TypeVar("T")
 _Captured = tuple[Leaves, Array | None, Leaves]
 
+_FEW_NUMBERS = 64
+
 
 class Code:
     """A jaxpr that compares by what it computes."""
 
-    def __init__(self, jaxpr: Jaxpr, out_tree: PyTreeDef, lifts_numbers: bool) -> None:
+    def __init__(self, jaxpr: Jaxpr, out_tree: PyTreeDef, places: tuple[int, ...] | None) -> None:
+        """If the floats in the jaxpr are lifted out, `places` has the position of each among the program's numbers."""
         jaxprs.copy_constants(jaxpr)  # A cache must not keep JAX's conversions of the user's arrays: see `fresh`.
         # From JAX 0.12 on, a jaxpr holds its constants, which a cache must not keep alive.
         parts = {name: getattr(jaxpr, name) for name in ("constvars", "invars", "outvars", "eqns")}
         self.jaxpr, self.out_tree = cast(Jaxpr, SimpleNamespace(**parts)), out_tree
-        self._key = jaxprs.fingerprint(jaxpr, lifts_numbers), out_tree
+        self.places = places or ()
+        self._key = jaxprs.fingerprint(jaxpr, places is not None), out_tree, places
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -52,12 +56,15 @@ class Code:
 
     def _run(self, captured: _Captured, *args: object) -> object:
         consts, numbers, bound = captured
-        position = iter(range(0 if numbers is None else len(numbers)))
+        places = iter(self.places)
+
+        @functools.cache
+        def number(place: int, dtype: np.dtype) -> Array:
+            return jax.lax.index_in_dim(cast(Array, numbers), place, keepdims=False).astype(dtype)
 
         def literal(atom: Literal) -> Array:
-            if numbers is None or not jaxprs.is_number(atom):
-                return atom.val
-            return jax.lax.index_in_dim(numbers, next(position), keepdims=False).astype(jaxprs.aval(atom).dtype)
+            is_lifted = numbers is not None and jaxprs.is_number(atom)
+            return number(next(places), jaxprs.aval(atom).dtype) if is_lifted else atom.val
 
         outputs = jaxprs.interpret(self.jaxpr, consts, jax.tree.leaves((bound, args)), jaxprs.bind, literal)
         return self.out_tree.unflatten(map(jnp.asarray, outputs))
@@ -125,15 +132,20 @@ def trace(name: str, fun: Callable[..., T], bound: Leaves, *args: object, lift_n
         raise TypeError(f"{name} uses a traced value as a size or an index: give it as a Python int.") from error
     if any(map(_hides_constants, closed.jaxpr.eqns)):
         closed = jax.make_jaxpr(functools.partial(_inline, closed))(jax.tree.leaves(examples))
-    numbers = _numbers(closed.jaxpr) if lift_numbers else None
-    code = Code(closed.jaxpr, jax.tree.structure(shapes), lift_numbers)
+    numbers, places = _numbers(closed.jaxpr) if lift_numbers else (None, None)
+    code = Code(closed.jaxpr, jax.tree.structure(shapes), places)
     return Program(list(map(fresh, closed.consts)), numbers, list(map(fresh, bound)), code)
 
 
-def _numbers(jaxpr: Jaxpr) -> Array:
+def _numbers(jaxpr: Jaxpr) -> tuple[Array, tuple[int, ...]]:
+    """An optimizer repeats its numbers for each leaf. Where they are many, equal ones are one."""
     atoms = [*(atom for eqn in jaxprs.live(jaxpr) for atom in eqn.invars), *jaxpr.outvars]
     values = [cast(Literal, atom).val for atom in atoms if jaxprs.is_number(atom)]
-    return cast(Array, np.array(values, jax.dtypes.canonicalize_dtype(float)))
+    numbers = np.array(values, jax.dtypes.canonicalize_dtype(float))
+    keys = [number.tobytes() for number in numbers] if len(numbers) > _FEW_NUMBERS else list(range(len(numbers)))
+    slots: dict[object, int] = {}
+    places = tuple(slots.setdefault(key, len(slots)) for key in keys)
+    return cast(Array, numbers[np.unique(np.array(places, int), return_index=True)[1]]), places
 
 
 def _hides_constants(eqn: JaxprEqn) -> bool:

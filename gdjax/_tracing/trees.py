@@ -1,6 +1,6 @@
 """Pytree helpers. Users hand in any tree, and the kernel sees only flat lists of arrays."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeGuard, TypeVar, cast, dataclass_transform
 
@@ -15,6 +15,8 @@ from jax.tree_util import PyTreeDef
 # Until the engine puts them on a device, NumPy arrays and `Swept` leaves stand in for the arrays that they become.
 Leaves = list[Array]
 T = TypeVar("T")
+
+LARGE_RUN = 2**18  # The arrays of runs whose parameters take so many bytes are not stacked unless someone reads them.
 
 
 def static() -> T:  # type: ignore[type-var]
@@ -82,6 +84,13 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def memory_of(leaf: object) -> Hashable:
+    """A key that large views of the same numbers share, for as long as one of them is alive."""
+    if isinstance(leaf, np.ndarray) and leaf.size > 64:
+        return leaf.ctypes.data, leaf.shape, leaf.strides, leaf.dtype
+    return id(leaf)
+
+
 def fresh(leaf: T) -> T:
     """A NumPy array as a new object, on the same memory; and an array on a mesh as this process's own copy.
 
@@ -113,6 +122,13 @@ class Structure(Generic[T]):
         """The tree, with the leaves of each group in their places."""
         sources = [iter(cast(Leaves, group)) for group in groups]
         return self.treedef.unflatten(s.fill(next(sources[s.group])) if isinstance(s, _Hole) else s for s in self.slots)
+
+    def groups_of(self, leaves: Leaves, count: int) -> list[Leaves]:
+        """The groups that `fill` was given, from the arrays of the tree that it made."""
+        groups: list[Leaves] = [[] for _ in range(count)]
+        for hole, leaf in zip((slot for slot in self.slots if isinstance(slot, _Hole)), leaves, strict=True):
+            groups[hole.group].append(leaf)
+        return groups
 
     def only(self, group: int) -> "Structure[T]":
         """The structure that has holes for one group, and None for every other leaf."""
@@ -157,6 +173,12 @@ def split(tree: T, test: Callable[[object], object] = is_array) -> tuple[Leaves,
     """`partition` with one group."""
     (leaves,), structure = partition(tree, test)
     return leaves, structure
+
+
+def merged(is_first: Iterable[bool], first: Iterable[T], second: Iterable[T]) -> list[T]:
+    """The items of two lists in one, each in its own order."""
+    sources = iter(second), iter(first)
+    return [next(sources[flag]) for flag in is_first]
 
 
 def by_path(tree: object) -> dict[str, Array]:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gdjax._descent.history import History
 from gdjax._inputs.axes import is_labels, is_scalars
-from gdjax._results import analysis, settings
+from gdjax._results import analysis, picking, settings
+from gdjax._results.outcome import Row
 from gdjax._results.result import Result
 from gdjax._results.runs import Sweep
+from gdjax._solver.history import History
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -171,8 +172,8 @@ def sample(source: Result | Sweep, count: int, most: int, needs: str) -> list[in
     return sorted(np.random.default_rng(0).choice(count, min(most, count), replace=False).tolist())
 
 
-def run_of(source: Result | Sweep, number: int) -> tuple[Result, History]:
-    run = source._run(number) if isinstance(source, Sweep) else source
+def run_of(source: Result | Sweep, number: int) -> tuple[Row, History]:
+    run = picking.numbered(source, number) if isinstance(source, Sweep) else source
     assert run.history is not None
     return run, run.history
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gdjax._descent.status import Cause, Status
 from gdjax._inputs.axes import is_scalars
 from gdjax._results import analysis, settings
+from gdjax._results.medians import Medians
 from gdjax._results.runs import Sweep
-from gdjax._results.settings import Medians
+from gdjax._solver.status import Cause, Status
 from gdjax.plot import _common as common
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def sweep(
         label: The legend's name for these runs, as when several sweeps share the Axes.
         ax: The Axes to draw on. What is there stays in view and in the legend.
     """
-    y, repeats, shown = y or runs.monitor or "loss", settings.repeats(runs), settings.shown(runs)
+    y, repeats, shown = y or runs.goal.monitor or "loss", settings.repeats(runs), settings.shown(runs)
     name, _, sign = ("", None, 1) if y == "steps" else analysis.measure(runs, y, "y")
     numeric = [name for name in shown if is_scalars(settings.values_of(runs, name))]
     numeric.sort(
@@ -92,7 +92,7 @@ def _axis_scale(runs: Sweep, name: str) -> str:
 
 def _in_view(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
     """Not the costs of runs that were pruned, or whose loss ended far worse than it began."""
-    start = runs.sign * np.asarray(runs.evidence["start_loss"], float)
+    start = runs.sign * np.asarray(runs.evidence.start_loss, float)
     is_sane = (y == "steps") | ((analysis.scores(runs, "loss") <= start + np.abs(start)) & (runs.cause != Cause.PRUNED))
     return costs[np.isfinite(costs) & (is_sane if (is_sane & np.isfinite(costs)).any() else True)]
 

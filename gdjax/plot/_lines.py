@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gdjax._descent.history import named_metrics
-from gdjax._descent.status import Status
 from gdjax._results import settings
 from gdjax._results.result import Result
 from gdjax._results.runs import Sweep
+from gdjax._solver.history import named_metrics
+from gdjax._solver.status import Status
 from gdjax.plot import _common as common
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ def curves(source: Result | Sweep, y: str | None = None, *, ax: Axes | None = No
         y: `"loss"`, `"grad_norm"` or a metric. By default it is the call's `monitor`, or else the loss.
         ax: The Axes to draw on. What is there stays in view and in the legend.
     """
-    y = y or source.monitor or "loss"
-    sign = -1 if y.startswith("-") or source.monitor == f"-{y}" or (source.maximized and y == "loss") else 1
+    y = y or source.goal.monitor or "loss"
+    sign = -1 if y.startswith("-") or source.goal.monitor == f"-{y}" or (source.goal.maximized and y == "loss") else 1
     y, seeds, group = y.removeprefix("-"), [], np.zeros(1, int)
     if isinstance(source, Sweep):
         seeds = settings.seeds(source)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._descent.trace_objective import as_tuple, trace_objective
+from gdjax._build.trace_objective import as_tuple, trace_objective
 from gdjax._inputs.layout import lay_out
 from gdjax._results import analysis, settings
 from gdjax._results.result import Result

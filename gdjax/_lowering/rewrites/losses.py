@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 from chex import ArrayTree
 from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.tree_util import PyTreeDef
 
-from gdjax._descent.loss import Loss, Value
-from gdjax._descent.objective import Objective
+from gdjax._lowering import outlining
 from gdjax._lowering.rewrites import rows_last
+from gdjax._solver.loss import Loss, Value
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves, node, static
 
+T = TypeVar("T")
 Rule = Callable[[JaxprEqn, Leaves], Leaves | None]
 
 
@@ -30,14 +33,44 @@ class _Rewritten(Loss):
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-def rewritten(objective: Objective, rules: tuple[Rule, ...], has_rows_last: bool) -> Objective:
-    def is_loss(part: object) -> bool:
-        return isinstance(part, Loss)
+@node
+class _Outlined(Loss):
+    """A call that `staged` compiles by itself. JAX traces it once, however many stages make it."""
 
-    def rewrite(part: Loss) -> Loss:
-        return _Rewritten(part.program, part.has_gradient, rules, has_rows_last) if is_loss(part) else part
+    rules: tuple[Rule, ...] = static()
+    has_rows_last: bool = static()
 
-    return jax.tree.map(rewrite, objective, is_leaf=is_loss) if rules or has_rows_last else objective
+    def __call__(self, params: Leaves, model_state: Leaves, draws: Sequence[ArrayTree]) -> tuple[Value, Leaves]:
+        leaves, treedef = jax.tree.flatten(_rewritten(self, self.rules, self.has_rows_last))
+        return _outlined(treedef)(leaves, params, model_state, draws)
+
+
+def rewritten(tree: T, rules: tuple[Rule, ...], has_rows_last: bool, is_outlined: bool = False) -> T:
+    """`tree` with each `Loss` in it rewritten."""
+
+    def rewrite(part: object) -> object:
+        if not isinstance(part, Loss):
+            return part
+        if is_outlined:
+            return _Outlined(part.program, part.gradient, rules, has_rows_last)
+        return _rewritten(part, rules, has_rows_last)
+
+    return jax.tree.map(rewrite, tree, is_leaf=lambda part: isinstance(part, Loss))
+
+
+def _rewritten(loss: Loss, rules: tuple[Rule, ...], has_rows_last: bool) -> Loss:
+    if rules or has_rows_last:
+        return _Rewritten(loss.program, loss.gradient, rules, has_rows_last)
+    return Loss(loss.program, loss.gradient)
+
+
+@functools.lru_cache(32)
+def _outlined(treedef: PyTreeDef) -> jax.stages.Wrapped:
+    def call(leaves: Leaves, *args: object) -> tuple[Value, Leaves]:
+        return treedef.unflatten(leaves)(*args)
+
+    call.__name__ = f"{outlining.PREFIX}call"
+    return jax.jit(call)
 
 
 def run(rules: tuple[Rule, ...], program: ClosedJaxpr, args: Leaves) -> Leaves:

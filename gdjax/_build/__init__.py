@@ -1,0 +1,1 @@
+"""From the values and functions that the user gave to a solver."""

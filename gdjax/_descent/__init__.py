@@ -1,1 +1,0 @@
-"""One run: the kernel and its parts. Nothing here knows of lanes, threads or the host."""

@@ -1,0 +1,1 @@
+"""One run: its steps and rules, and the solvers that wrap them."""

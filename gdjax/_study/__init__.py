@@ -1,0 +1,1 @@
+"""Studies of more than one sweep: `tune` and `concat`."""

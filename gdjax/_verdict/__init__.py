@@ -1,0 +1,1 @@
+"""The check for a minimum, on a plain function."""
