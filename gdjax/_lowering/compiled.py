@@ -169,12 +169,14 @@ class Programs:
             staged = Staged(traced, target, self._remembering)
             staged.start(pool)
             return staged
-        return pool.submit(traced.lower().compile, cast(dict[str, str | bool], options(traced.jaxpr.jaxpr)))
+        return pool.submit(traced.lower().compile, cast(dict[str, str | bool], options(traced.jaxpr.jaxpr, False)))
 
-    def _options(self, stage: Stage, plan: Strategy, device: jax.Device) -> Callable[[Jaxpr], xla_options.Options]:
+    def _options(
+        self, stage: Stage, plan: Strategy, device: jax.Device
+    ) -> Callable[[Jaxpr, bool], xla_options.Options]:
         if device.platform != "cpu":
-            return lambda _: {}
-        return functools.partial(xla_options.for_cpu, stage, plan, has_minibatches=self._has_batches)
+            return lambda *_: {}
+        return functools.partial(xla_options.for_cpu, stage, plan, self._has_batches)
 
 
 programs = functools.lru_cache(CACHED_PROBLEMS)(Programs)

@@ -25,7 +25,7 @@ _compiled: collections.OrderedDict[Hashable, Future[jax.stages.Compiled]] = coll
 
 class Target(NamedTuple):
     device: jax.Device
-    options: Callable[[Jaxpr], Options]
+    options: Callable[[Jaxpr, bool], Options]  # For a program, and whether it is an outlined call.
     donates: bool
 
 
@@ -52,7 +52,7 @@ class Segment:
         """Lower it here. It is compiled in the `pool`, or without one here too."""
         if self._program is not None:
             return self._program
-        device, options = self._target.device, self._target.options(self._jaxpr)
+        device, options = self._target.device, self._target.options(self._jaxpr, self.is_outlined)
         key = jaxprs.fingerprint(self._jaxpr), self.donated, device, tuple(options.items()), jax.enable_x64.value
         with _lock:
             is_new = key not in _compiled

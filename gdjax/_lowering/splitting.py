@@ -21,7 +21,7 @@ def by_array(eqns: list[JaxprEqn]) -> list[list[JaxprEqn]]:
     """First all that leads to a small result, such as a global norm; then each group of large arrays."""
     if sum(size(var) for eqn in eqns for var in eqn.outvars if _is_large(var)) < _LARGE_SEGMENT:
         return [eqns]
-    eqns = list(_inlined(eqns))
+    eqns = list(map(_in_two_stages, _inlined(eqns)))
     is_first, read_first = set[int](), set[Var]()
     for eqn in reversed(eqns):
         if eqn.effects or any(var in read_first or not _is_large(var) for var in eqn.outvars):
@@ -29,6 +29,21 @@ def by_array(eqns: list[JaxprEqn]) -> list[list[JaxprEqn]]:
             read_first.update(variables(eqn.invars))
     rest = [eqn for eqn in eqns if id(eqn) not in is_first]
     return [part for part in ([eqn for eqn in eqns if id(eqn) in is_first], *_components(rest)) if part]
+
+
+def _in_two_stages(eqn: JaxprEqn) -> JaxprEqn:
+    """A sum over a whole large matrix, as that of the sums of its rows. Plain loops then round little."""
+    if eqn.primitive.name != "reduce_sum" or jaxprs.aval(eqn.outvars[0]).ndim or size(eqn.invars[0]) < _LARGE_ARRAY:
+        return eqn
+    terms = jaxprs.aval(eqn.invars[0])
+    (call,) = jax.make_jaxpr(_sum_of_rows)(jax.ShapeDtypeStruct(terms.shape, terms.dtype)).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+
+@jax.jit
+def _sum_of_rows(terms: jax.Array) -> jax.Array:
+    rows = jax.lax.optimization_barrier(jax.lax.reduce_sum(terms, [terms.ndim - 1]))  # XLA would merge the two.
+    return jax.lax.reduce_sum(rows, range(rows.ndim))
 
 
 def _components(eqns: list[JaxprEqn]) -> list[list[JaxprEqn]]:

@@ -27,15 +27,16 @@ def compile_with(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Co
         return lowered.compile()
 
 
-def for_cpu(stage: str, plan: Strategy, program: Jaxpr, has_minibatches: bool) -> Options:
-    if plan.outlines_loss and "review" not in stage:  # XLA's own choices suit large arrays.
-        return {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+def for_cpu(stage: str, plan: Strategy, has_minibatches: bool, program: Jaxpr, is_outlined: bool) -> Options:
     # The search for a minimum needs the last digits of a sum, and training on batches does not.
     longest = _LONGEST_PLAIN_SUM if has_minibatches and "review" not in stage else _SHORT_SUM
     equations = list(jaxprs.equations(program))
+    has_plain_sums = all(_may_be_plain(eqn, longest) for eqn in equations)
+    if plan.outlines_loss and "review" not in stage and (is_outlined or not has_plain_sums):
+        return {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}  # The library suits these.
     skipped = {
         # It makes several slow kernels of each reduction.
-        "tree_reduction_rewriter": all(_may_be_plain(eqn, longest) for eqn in equations),
+        "tree_reduction_rewriter": has_plain_sums,
         # Under JAX 0.10 it drops barriers before they have had any effect, but one kernel cannot hold them there.
         "cse_barrier_expander": not (plan.one_kernel and all(map(needs_no_library, equations))),
         "cpu-parallel-task-assigner": plan.fills_cores,

@@ -1,7 +1,6 @@
 """Norms over all the leaves of a tree that neither overflow nor underflow."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Iterable
@@ -12,8 +11,6 @@ import numpy as np
 from jax import Array, lax
 
 from gdjax._tracing.trees import Leaves
-
-_LARGE_LEAF = 2**16
 
 
 def norm(tree: object, ord: float = 2) -> Array:
@@ -30,15 +27,8 @@ def norm(tree: object, ord: float = 2) -> Array:
 
 
 def plain_norm(tree: object) -> Array:
-    """The 2-norm in one pass, where `norm` takes two. In float32 it holds from 1e-19 to 1e19.
-
-    A large leaf is summed by itself, as optax does for a clip, so that XLA computes the two only once.
-    """
-    leaves = jax.tree.leaves(tree)
-    is_alone = [leaf.size >= _LARGE_LEAF and leaf.dtype == np.float32 for leaf in leaves]
-    sums = [jnp.sum(leaf * leaf) for leaf in itertools.compress(leaves, is_alone)]
-    rest = _magnitudes([leaf for leaf, alone in zip(leaves, is_alone, strict=True) if not alone])
-    return jnp.sqrt(total(_magnitudes(sums + _sums(map(jnp.square, rest)))))
+    """The 2-norm in one pass, where `norm` takes two. In float32 it holds from 1e-19 to 1e19."""
+    return jnp.sqrt(total(map(jnp.square, _magnitudes(tree))))
 
 
 def norm_within(tree: object, radius: Array, ord: float = 2) -> Array:
