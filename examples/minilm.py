@@ -101,6 +101,7 @@ def lora_adam(learning_rate):
 
 def sweep(method, **options):
     training, held_out = sentences(slice(10)), sentences(slice(10, None))
+    validation = gdjax.minibatches(held_out, BATCH, jax.random.key(1))
     return gdjax.sweep(
         loss,
         pretrained(has_adapters=method == "lora"),
@@ -108,9 +109,7 @@ def sweep(method, **options):
         optimizer=lora_adam if method == "lora" else optax.adam,
         learning_rate=RATES[method],
         max_steps=STEPS,
-        record=gdjax.Record(
-            every=STEPS // 2, metrics=metrics, args=gdjax.minibatches(held_out, BATCH, jax.random.key(1))
-        ),
+        record=gdjax.Record(every=STEPS // 2, metrics=metrics, args=validation, whole_data=False),
         monitor="val",
         keep_params=1,
         **options,

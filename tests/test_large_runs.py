@@ -197,6 +197,16 @@ def test_runs_in_turn_refuse_another_function(tmp_path):
             sweep(lambda params, batch: loss(params, batch) + params["b"], START, **options)
 
 
+def test_a_large_model_refuses_another_optimizer():
+    def adam(**flags):
+        return lambda learning_rate: optax.adam(learning_rate, **flags)
+
+    earlier = call(optimizer=adam(), max_steps=4)
+    for other in (adam(b1=0.8), adam(nesterov=True)):
+        with pytest.raises(ValueError, match="optimizer differs"):
+            call(optimizer=other, resume=earlier)
+
+
 def test_a_sweep_that_cannot_fit_is_refused_with_the_remedy(monkeypatch):
     monkeypatch.setattr(limits, "host_bytes", lambda: 5e8)
     options = {"optimizer": optax.adam, "learning_rate": np.linspace(0.1, 1, 100)}

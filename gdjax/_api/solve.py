@@ -110,7 +110,7 @@ def _descend(options: Options, scheduler: Scheduler, file: Autosave | None, earl
         monitor.listeners.append(Snapshots(scheduler, keeper, options.callback))
     if file:
         monitor.listeners.append(file.listener(functools.partial(so_far, "finish", Cause.RUNNING)))
-        scheduler.store = functools.partial(file.store, keeper)
+        scheduler.store = file.store
     ending, result = Cause.ERROR, None
     with monitor.keeping_errors():
         ending = scheduler.descend()

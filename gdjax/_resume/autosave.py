@@ -11,7 +11,6 @@ from gdjax._engine.peers import Peers
 from gdjax._results import files, storage
 from gdjax._results.blobs import Blobs
 from gdjax._results.outcome import Outcome
-from gdjax._resume.checkpoint import Keeper
 
 _FIRST_SAVE, _LONGEST_UNSAVED = 2.0, 60.0  # Between these, the seconds from save to save double.
 _SAVE_SHARE = 0.05  # Saving takes at most this share of the time.
@@ -31,12 +30,9 @@ class Autosave:
         if self._peers.rank == 0:
             files.save(result, self.path)
 
-    def store(self, keeper: Keeper, part: Part) -> Part:
+    def store(self, part: Part) -> Part:
         """Move large runs that are not in flight out of memory. A save then only refers to them."""
-        if self._peers.rank or not part.is_large:
-            return part
-        keeper.responders[part.solver].remember(part)
-        return Blobs(self.path).keep(part)
+        return Blobs(self.path).keep(part) if part.is_large and self._peers.rank == 0 else part
 
     def listener(self, so_far: Callable[[], Outcome]) -> Callable[[bool], None]:
         self._last_time = time.monotonic()

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import cast
 
 import jax
@@ -16,7 +17,6 @@ from gdjax._results.pieces import CallRecord, Checkpoint, Piece
 from gdjax._resume import call_record
 from gdjax._solver.problem import Problem
 from gdjax._solver.response import Responses
-from gdjax._solver.run import Fields
 from gdjax._tracing.program import programs_in
 from gdjax._tracing.trees import Swept, partition
 
@@ -47,7 +47,7 @@ class Keeper:
             )
             items = [part.items for part in alike if part.items is not None]
             call: CallRecord = calls[first.solver] | ({"items": max(items, key=len)} if items else {})
-            responses = responders[first.solver](runs, state)
+            responses = responders[first.solver](replace(first, lanes=runs, state=state))
             saved = cast(dict[str, list[np.ndarray]], state)
             return Piece(call=call, runs=runs, values=values(runs), state=saved, responses=responses)
 
@@ -63,22 +63,12 @@ class Responder:
         movers = optimizer if is_probed else None, problem.objective.projection
         (self._swept, self._shared), self._movers = partition(movers, lambda x: isinstance(x, Swept), lambda _: True)
         self._grid, self._x64 = grid, jax.enable_x64.value
-        self._known: dict[tuple[bytes, bytes], np.ndarray] = {}
 
-    def __call__(self, lanes: np.ndarray, state: Fields) -> Responses | np.ndarray:
-        if "params" not in state:
-            return np.zeros((len(lanes), 2, 0, 2))
-        if (known := self._known.get(_key(lanes, state))) is not None:
-            return known
+    def __call__(self, part: Part) -> Responses | np.ndarray:
+        """A large model gets no probes, which would take as long as compiling its step."""
+        if part.is_large or not part.has_params:
+            return np.zeros((len(part.lanes), 2, 0, 2))
         with jax.enable_x64(self._x64):
-            by_run = self._grid.by_lane(self._swept, lanes), state["params"], state["optimizer"], state["step"][0]
+            swept = self._grid.by_lane(self._swept, part.lanes)
+        by_run = swept, part.state["params"], part.state["optimizer"], part.state["step"][0]
         return Responses(by_run, self._shared, self._movers, self._loss_type, self._x64)
-
-    def remember(self, part: Part, responses: np.ndarray | None = None) -> None:
-        """Runs that wait in a file need not be read again at each save."""
-        found = self(part.lanes, part.state) if responses is None else responses
-        self._known[_key(part.lanes, part.state)] = np.asarray(found)
-
-
-def _key(lanes: np.ndarray, state: Fields) -> tuple[bytes, bytes]:
-    return lanes.tobytes(), state["step"][0].tobytes()

@@ -20,6 +20,7 @@ _NOT_COMPARED = (
     "prune",
     "items",
 )  # These say how to compare, or have checks of their own.
+_PROBED = "optimizer", "project"
 _ROUNDING = 1e-5
 # Libraries write such numbers into the programs that they trace, and a new version may write others.
 _COMMON = np.array([0, 0.5, -0.5, 1, -1, 2, np.inf, -np.inf])
@@ -45,7 +46,7 @@ def difference(saved: CallRecord, current: CallRecord, tried: Collection[str] | 
             counts = {
                 "name": is_resliced,
                 "operations": are_traced_alike,
-                "graph": are_traced_alike and tried is None,
+                "graph": are_traced_alike and (tried is None or (argument in _PROBED and argument not in tried)),
             }
             return then == now or not counts.get(kind, True)
         if kind == "columns" and tried is not None:

@@ -68,8 +68,6 @@ def _restore(scheduler: Scheduler, keeper: Keeper, earlier: Outcome) -> None:
         # Runs that are all in flight at once are evaluated anew, as a call that had not stopped would do.
         if (scheduler.goes_in_turn or not part.has_params) and piece["responses"] is not None and not is_stale:
             part = with_saved_report(part, listing, job)
-        if part.is_large and piece["responses"] is not None:
-            keeper.responders[part.solver].remember(part, np.asarray(piece["responses"]))
         if part.has_params:
             scheduler.parts.append(replace(part, is_stale=is_stale))
         elif part.report is not None:  # Of the runs that kept no parameters, any that is to go on starts again.
@@ -104,8 +102,9 @@ def _checked(scheduler: Scheduler, keeper: Keeper, piece: Piece) -> Piece:
     job, feeds = scheduler.job, scheduler.feeds
     solver, *others = np.unique(job.solver_of(piece["runs"]))
     require(not others, "optimizer differs")
-    call, tried = keeper.calls[solver], ["project", "record"]
-    tried += [] if job.solvers[solver].problem.optimizer.traits.searches else ["optimizer"]
+    call, tried, responses = keeper.calls[solver], ["record"], piece["responses"]
+    if not isinstance(responses, np.ndarray) or responses.size:  # Large runs have had no probes.
+        tried += ["project"] if job.solvers[solver].problem.optimizer.traits.searches else ["project", "optimizer"]
     tried += [] if feeds and not feeds.loader.same_items else ["fun"]
     if not piece["values"]:
         call = call | call_record.in_format_1(job)

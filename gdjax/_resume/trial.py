@@ -34,7 +34,7 @@ def check(
         for part in parts:
             piece = next(piece for piece in saved.values() if part.lanes[0] in piece["runs"])
             if (then := piece["responses"]) is not None:
-                now = keeper.responders[part.solver](part.lanes, part.state)
+                now = keeper.responders[part.solver](part)
                 rows = np.searchsorted(piece["runs"], part.lanes)
                 refuse(response.difference(np.asarray(then[rows]), np.asarray(now), rtol))
     return is_stale
