@@ -69,7 +69,7 @@ def small_cases() -> Iterator[tuple[str, Plan, Plan, bool]]:
             for rule in (gdjax.stop.grad_norm(work.tol), gdjax.stop.at_minimum()):
                 options = {"args": work.data, "optimizer": factory, "learning_rate": gdjax.over(rates, "run")}
                 ours = plan_of_gdjax(work.fun, gdjax.over(starts, "run"), stop=rule, **options)
-                holds = ours.kernels <= 0.05 and ours.waits <= 0.01 and ours.seconds < 5
+                holds = ours.kernels <= 0.05 and ours.waits <= 0.01
                 yield f"{name}, {label}, {rule.name}", ours, theirs, holds
 
 

@@ -38,7 +38,7 @@ _LARGEST_TO_PACK = 2**14  # Copying a larger leaf in and out of a pack would cos
 
 @dataclass(frozen=True)
 class Layout:
-    """How the kernel's parameters, which are packed, and its model state form the user's trees."""
+    """How the solver's parameters, which are packed, and its model state form the user's trees."""
 
     structure: Structure[tuple[ArrayTree, ...]]  # Of `(x0,)`, or of `(x0, state)`.
     packing: Packing

@@ -1,4 +1,4 @@
-"""The user's function with its data, its gradient and its constraint, as the kernel sees it."""
+"""The user's function with its data, its gradient and its constraint, as a solver sees it."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """Many small arrays as one vector.
 
-XLA compiles and launches a kernel for each operation on each array. So the kernel works on packs of neighbouring
+XLA compiles and launches a kernel for each operation on each array. So a solver works on packs of neighbouring
 leaves, and an optimizer that treats all leaves alike is run once for each pack.
 """
 

@@ -1,4 +1,4 @@
-"""Pytree helpers. Users hand in any tree, and the kernel sees only flat lists of arrays."""
+"""Pytree helpers. Users hand in any tree, and a solver sees only flat lists of arrays."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
