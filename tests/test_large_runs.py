@@ -1,6 +1,7 @@
 """Models of real size: steps that the host sequences, runs in turn, frozen leaves, and what is kept and saved."""
 
 import contextlib
+import itertools
 import pickle
 from unittest import mock
 
@@ -15,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 import gdjax
 from gdjax import Record, Status, minibatches, minimize, over, stream, sweep
 from gdjax._engine import limits
+from gdjax._lowering import segments
 from tests.helpers import batch_mean, by_hand, engine, run_python
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -162,6 +164,9 @@ def test_frozen_leaves_are_saved_once_and_get_no_gradient(tmp_path):
     runs.select(learning_rate=[0.003, 0.03, 0.3]).save(tmp_path / "runs.npz")
     assert megabytes(tmp_path) < 1.2 and np.isfinite(runs.grad_norm).all()
     np.testing.assert_array_equal(gdjax.load(tmp_path / "runs.npz")[1].params["base"], start["base"])
+    sweep(fun, start, max_steps=2, checkpoint=tmp_path / "kept.npz", **options)
+    assert (tmp_path / "kept.npz").stat().st_size < 2e5  # That is all that each save writes.
+    np.testing.assert_array_equal(gdjax.load(tmp_path / "kept.npz")[1].params["base"], start["base"])
     head = by_hand(lambda head: fun(start | {"head": head}), start["head"], optax.adam(0.01), 4)
     np.testing.assert_allclose(
         sweep(fun, start, max_steps=4, resume=runs, **options)[1].params["head"], head, atol=1e-5
@@ -187,6 +192,23 @@ def test_a_checkpoint_writes_each_ended_run_once_and_resumes_at_any_point(tmp_pa
     assert gdjax.load(tmp_path / "copy.npz").params["w"].shape == (5, SIZE)
     with pytest.raises(ValueError, match="must go with it"):
         gdjax.load(path)
+
+
+def test_a_step_that_fails_loses_only_its_own_run_and_no_save(tmp_path):
+    path, run, calls = tmp_path / "runs.npz", segments.Segment.__call__, itertools.count()
+
+    def fails_later(segment, operands):
+        if segment.is_outlined and next(calls) == 30:
+            raise MemoryError
+        return run(segment, operands)
+
+    with as_large():
+        call(max_steps=4, checkpoint=path)
+        with mock.patch.object(segments.Segment, "__call__", fails_later), pytest.raises(MemoryError) as raised:
+            call(checkpoint=path)
+        assert raised.value.result.steps[0] == 12 and 0 in raised.value.result.steps
+        assert gdjax.load(path).steps.min() == 4
+        assert_alike(call(checkpoint=path), call())
 
 
 def test_runs_in_turn_refuse_another_function(tmp_path):

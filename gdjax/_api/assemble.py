@@ -10,8 +10,7 @@ import numpy as np
 from chex import ArrayTree
 
 from gdjax._build.job import Job
-from gdjax._engine.batch import in_lane_order
-from gdjax._engine.part import Part
+from gdjax._engine.part import Part, joined_report
 from gdjax._inputs.checks import as_leaf
 from gdjax._results import ragged
 from gdjax._results.curves import Curves
@@ -20,7 +19,7 @@ from gdjax._results.pieces import Checkpoint
 from gdjax._results.result import Result, on_device
 from gdjax._results.runs import Sweep
 from gdjax._solver import rules
-from gdjax._solver.evidence import Evidence, Reading, aligned
+from gdjax._solver.evidence import Evidence, Reading
 from gdjax._solver.history import History, Log, padding
 from gdjax._solver.report import Report
 from gdjax._solver.status import STATUS_OF, Cause, Status
@@ -55,14 +54,9 @@ def of_report(job: Job, report: Report, history: History | None) -> Findings:
 def of_parts(job: Job, parts: list[Part], rows: tuple[np.ndarray, History] | None, ending: Cause) -> Findings:
     """`ending` is the cause for the runs that had steps left."""
     parts = _completed(job, parts)
-    reports = [cast(Report, part.report) for part in parts]
-    stays_apart = ragged.is_large(reports[0].params) or not all(part.has_params for part in parts)
-    stays_apart &= job.grid.is_sweep
-    pairs = []
-    for part, report, evidence in zip(parts, reports, aligned([x.evidence for x in reports]), strict=True):
-        report = report._replace(params=[], model_state=[]) if stays_apart else report
-        pairs.append((part.lanes, report._replace(evidence=evidence, first=None)))
-    report = pairs[0][1] if job.grid.size == 1 else in_lane_order(pairs)[1]
+    is_large = ragged.is_large(cast(Report, parts[0].report).params)
+    stays_apart = job.grid.is_sweep and (is_large or not all(part.has_params for part in parts))
+    report = joined_report([part.without_params() for part in parts] if stays_apart else parts)
     columns = _columns(job, report, _models_apart(job, parts) if stays_apart else _stacked_models(job, report), ending)
     if rows is None or report.end is None:
         return columns, None

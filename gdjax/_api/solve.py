@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from typing import TypeVar, cast
 
 import jax
@@ -103,9 +104,11 @@ def _descend(options: Options, scheduler: Scheduler, file: Autosave | None, earl
     job, machine, monitor = scheduler.job, scheduler.machine, scheduler.monitor
     identity.check_peers(machine, job, options.prune, earlier)
     keeper = Keeper(job, machine.platform, options.prune)
-    so_far = functools.partial(_result, options, scheduler, keeper)
     if earlier is not None:
         restore(scheduler, keeper, earlier, file.path if file and earlier is not options.resume else None)
+    if file and job.grid.is_sweep:  # Results then refer to frozen leaves on disk, which no save writes again.
+        job = replace(job, layout=replace(job.layout, fixed=file.store_once(job.layout.fixed)))
+    so_far = functools.partial(_result, options, job, scheduler, keeper)
     if options.callback is not None:
         monitor.listeners.append(Snapshots(scheduler, keeper, options.callback))
     if file:
@@ -114,12 +117,13 @@ def _descend(options: Options, scheduler: Scheduler, file: Autosave | None, earl
     ending, result = Cause.ERROR, None
     with monitor.keeping_errors():
         ending = scheduler.descend()
+    is_whole = monitor.error is None or not scheduler.drop_lost_runs()  # Otherwise the last save has more.
     with monitor.keeping_errors():
         result = so_far("finish", ending) if scheduler.has_begun else None
     with monitor.keeping_errors():
         if result is None and scheduler.has_begun:
             result = so_far("salvage", ending)
-        if file and result is not None:
+        if file and is_whole and result is not None:
             file.save(result)
         if result is not None and np.any(result.cause == Cause.NARROWED):
             raise ValueError(narrowing.REFUSAL)
@@ -128,9 +132,9 @@ def _descend(options: Options, scheduler: Scheduler, file: Autosave | None, earl
     return result
 
 
-def _result(options: Options, scheduler: Scheduler, keeper: Keeper, stage: Stage, ending: Cause) -> Outcome:
+def _result(options: Options, job: Job, scheduler: Scheduler, keeper: Keeper, stage: Stage, ending: Cause) -> Outcome:
     """An answer that will be refused must never stand in a file as converged."""
-    job, parts = scheduler.job, scheduler.all_parts(stage)
+    parts = scheduler.all_parts(stage)
     findings = assemble.of_parts(job, parts, scheduler.history(), ending)
     result = assemble.outcome(job, *findings, Later(keeper.capture(parts)))
     if narrowing.is_answer_spoilt(options, job, result):

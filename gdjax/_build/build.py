@@ -146,7 +146,14 @@ class _Call:
         with precision(_needs_exact_products(self.x0, rule, has_batches), self.platform):
             sign, max_steps = -1 if options.maximize else 1, options.checked_max_steps()
             objective, aux = trace_objective(
-                options.fun, x0, layout, args, has_aux=options.has_aux, grad=options.grad, project=options.project, sign=sign
+                options.fun,
+                x0,
+                layout,
+                args,
+                has_aux=options.has_aux,
+                grad=options.grad,
+                project=options.project,
+                sign=sign,
             )
             objective = objective if is_traced(max_steps) else objective.within(max_steps)
             params, state = jax.tree.map(example, (x0, objective.initial_state))
@@ -154,7 +161,9 @@ class _Call:
             recorder, metrics = trace_record(self.record, self.monitor, objective, params, layout)
             step = checks.as_leaf(STEP)
             if rule is not None:
-                rule = rules.traced(rule, Point(step, params, loss, params, extra, state, None, None, sign), layout, aux)
+                rule = rules.traced(
+                    rule, Point(step, params, loss, params, extra, state, None, None, sign), layout, aux
+                )
             point = Evaluation(step, cast(Leaves, all_params), loss, cast(Leaves, all_params), extra, state, state)
             optimizers = [self._optimizer(optimizer, objective, point, layout) for optimizer in self.optimizers]
         solvers = [solver_for(Problem(objective, x, rule, recorder), bool(options.keep_best)) for x in optimizers]

@@ -9,14 +9,14 @@ from typing import Literal, cast
 import jax
 import numpy as np
 
-from gdjax._solver.criteria import AtMinimum
-from gdjax._solver.history import Record
-from gdjax._solver.rules import Rule
 from gdjax._build.pruning import Halving
 from gdjax._inputs import checks
 from gdjax._inputs.axes import Grid
 from gdjax._inputs.loaders import Loader, refuse_iterators
 from gdjax._results.outcome import Outcome
+from gdjax._solver.criteria import AtMinimum
+from gdjax._solver.history import Record
+from gdjax._solver.rules import Rule
 from gdjax._tracing.trees import is_traced
 
 DEFAULT_RULE = AtMinimum(rtol=None)

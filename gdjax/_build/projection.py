@@ -5,10 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from gdjax._verdict.finding import Tolerances
 from gdjax._tracing.norms import norm
 from gdjax._tracing.program import Code, Program
 from gdjax._tracing.trees import Leaves, is_traced
+from gdjax._verdict.finding import Tolerances
 
 
 def check_projection(projection: Program[Leaves], x0: Leaves) -> None:

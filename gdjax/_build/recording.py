@@ -4,20 +4,18 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from chex import ArrayTree
-from gdjax._inputs.data import Minibatches
-from gdjax._solver.loss import Loss, Value
-from gdjax._solver.recorder import Metrics, Recorder
-from gdjax._solver.whole_data import plan_pass
-from gdjax._tracing.norms import all_finite
-from gdjax._build.trace_objective import example_draw
 
+from gdjax._build.trace_objective import as_tuple, example_draw, take_args
+from gdjax._inputs.data import Minibatches
+from gdjax._inputs.layout import Layout
 from gdjax._solver.criteria import EarlyStopping, NoImprovement
 from gdjax._solver.history import Record, find_metric
+from gdjax._solver.loss import Loss, Value
 from gdjax._solver.objective import Objective
+from gdjax._solver.recorder import Metrics, Recorder
 from gdjax._solver.rules import Pair, Rule
-from gdjax._build.trace_objective import as_tuple, take_args
-from gdjax._inputs.axes import Grid
-from gdjax._inputs.layout import Layout
+from gdjax._solver.whole_data import plan_pass
+from gdjax._tracing.norms import all_finite
 from gdjax._tracing.program import trace
 from gdjax._tracing.trees import Leaves, Structure, is_numeric, split
 

@@ -11,14 +11,14 @@ import numpy as np
 from chex import ArrayTree
 from jax import Array
 
-from gdjax._solver.loss import Loss, Value
 from gdjax._build.lost_state import Trees, refuse_lost_state
-from gdjax._solver.objective import Objective
-from gdjax._solver.whole_data import plan_pass
 from gdjax._inputs.arrays import is_rows, refuse_masked
 from gdjax._inputs.data import Keys, Minibatches, Stream, Window, is_stream
 from gdjax._inputs.layout import Layout
 from gdjax._inputs.loaders import Loader
+from gdjax._solver.loss import Loss, Value
+from gdjax._solver.objective import Objective
+from gdjax._solver.whole_data import plan_pass
 from gdjax._tracing.program import trace
 from gdjax._tracing.trees import Leaves, Structure, cast_like, example, fresh, is_array, is_numeric, split
 

@@ -14,12 +14,12 @@ from chex import ArrayTree
 from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
+from gdjax._build.freezing import frozen_leaves
+from gdjax._build.parts import by_part
+from gdjax._inputs.layout import Layout
 from gdjax._solver.objective import STEP, Evaluation, Objective
 from gdjax._solver.optimizers import Optax, Traits
-from gdjax._build.parts import by_part
 from gdjax._solver.tolerance import tolerance_of
-from gdjax._build.freezing import frozen_leaves
-from gdjax._inputs.layout import Layout
 from gdjax._tracing.packing import Packing, on_packs
 from gdjax._tracing.program import Program, trace
 from gdjax._tracing.trees import Leaves, Structure, Swept, cast_like, common_type, example, is_numeric, split

@@ -37,6 +37,12 @@ class Batch:
     per_lane: Leaves | None = None  # The lanes' swept values, if they are small enough to keep.
     _fetched: Fields | None = None
 
+    @property
+    def has_state(self) -> bool:
+        """It has none before its first stage, nor after a stage has failed that was free to overwrite it."""
+        leaves = jax.tree.leaves(getattr(self, "state", None))
+        return bool(leaves) and not any(isinstance(leaf, Array) and leaf.is_deleted() for leaf in leaves)
+
     def hand_over(self) -> State:
         """The state, with the host's causes."""
         cause = np.full(self.plan.capacity, Cause.BUDGET, np.int32)

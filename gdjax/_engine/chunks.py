@@ -22,9 +22,8 @@ class ChunkSizer:
         lanes = sum(int(np.count_nonzero(batch.live)) for batch in group.batches)
         busy = [batch.busy_tiles for batch in group.batches]
         pace, tiles = group.pace or self._guess_pace(), math.ceil(sum(busy) / group.machine.workers)
-        sync_steps = (_SYNC_SECONDS + group.seconds_to_move([b for b in group.batches if b.busy_tiles])) / (
-            pace * tiles
-        )
+        sync_seconds = _SYNC_SECONDS + group.seconds_to_move([batch for batch in group.batches if batch.busy_tiles])
+        sync_steps = sync_seconds / (pace * tiles)
         limits = [
             _CALL_SECONDS / (pace * max(busy)),
             max(_CHUNK_SECONDS / (pace * tiles), 10 * sync_steps if group.spills else 0),

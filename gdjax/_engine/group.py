@@ -175,9 +175,8 @@ class Group:
                 continue
             plan, width = self.plan.for_lanes(math.ceil(sum(live) / workers)), old[0].plan.width
             # These count the tiles that the busiest worker steps: now, with the gaps closed, and after a new deal.
-            now, closed = (
-                _busiest(tiles, workers) for tiles in ([b.busy_tiles for b in old], np.ceil(np.divide(live, width)))
-            )
+            now = _busiest([batch.busy_tiles for batch in old], workers)
+            closed = _busiest(np.ceil(np.divide(live, width)), workers)
             best = math.ceil(sum(live) / plan.width / workers) * plan.width / width
             gain = (now - best) * self.pace * length
             if best >= 0.9 * now or gain <= self.seconds_to_move(old):
@@ -198,11 +197,12 @@ class Group:
 
     def narrow(self) -> bool:
         """After running out of memory, halve the batches and keep them on the host. Returns whether that was new."""
-        if self.plan.capacity == 1 and (self.spills or self.plan.is_bare):
+        is_lost = any(hasattr(batch, "step") and not batch.has_state for batch in self.batches)
+        if is_lost or (self.plan.capacity == 1 and (self.spills or self.plan.is_bare)):
             return False
         self.plan, self.spills = self.plan.halved(), True
         self.keeps_swept_data = False
-        if not all(hasattr(batch, "state") for batch in self.batches):
+        if not all(batch.has_state for batch in self.batches):
             self.deal()
             return True
         for device in {batch.device for batch in self.batches}:

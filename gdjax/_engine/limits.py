@@ -62,11 +62,9 @@ class Demand(NamedTuple):
 
 def check_grid(shape: tuple[int, ...], demand: Demand, keep_params: int | None, has_file: bool) -> None:
     lanes, room = math.prod(shape), host_bytes() * 0.9
-    kept = (
-        0
-        if has_file and demand.run_bytes >= _COPIED_BYTES
-        else min(lanes, lanes if keep_params is None else keep_params)
-    )
+    kept = lanes if keep_params is None else min(lanes, keep_params)
+    if has_file and demand.run_bytes >= _COPIED_BYTES:  # Such runs wait on disk.
+        kept = 0
     if (needed := demand.total(lanes, kept)) <= room:
         return
     mend = "Sweep it in parts, or give axes one name to move them together."

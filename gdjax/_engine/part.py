@@ -1,16 +1,19 @@
 """Runs on the host, as they are between turns and at the end of a call."""
 
 from dataclasses import field, replace
+from typing import cast
 
 import jax
 import numpy as np
 
-from gdjax._engine.batch import take
+from gdjax._engine.batch import in_lane_order, take
 from gdjax._inputs.checks import as_leaf
+from gdjax._results import ragged
+from gdjax._solver.evidence import aligned
 from gdjax._solver.report import Report
 from gdjax._solver.run import Fields
 from gdjax._solver.status import Cause
-from gdjax._tracing.trees import LARGE_RUN, node, static
+from gdjax._tracing.trees import node, static
 
 
 @node
@@ -30,7 +33,7 @@ class Part:
 
     @property
     def is_large(self) -> bool:
-        return sum(leaf[0].nbytes for leaf in self.state.get("params", ())) >= LARGE_RUN
+        return ragged.is_large(self.state.get("params"))
 
     @property
     def step(self) -> np.ndarray:
@@ -41,9 +44,8 @@ class Part:
         return np.asarray(self.state["cause"][0])
 
     def is_live(self, max_steps: int) -> np.ndarray:
-        """Which runs have steps left to take, or wait for a review."""
         has_items = self.report is None or self.report.cause != Cause.END_OF_STREAM
-        return (self.cause >= Cause.PENDING) | ((self.cause == Cause.RUNNING) & (self.step < max_steps) & has_items)
+        return has_work(self.cause, self.step, max_steps) & has_items
 
     def only(self, is_chosen: np.ndarray) -> list["Part"]:
         """The chosen runs, if there are any."""
@@ -73,6 +75,21 @@ class Part:
                 state = state | {key: state[name] for key in (f"previous_{name}", f"fallback_{name}") if key in state}
         params = list(map(_first_equal, self.report.params, state["params"], point))
         return replace(self, state=state, report=self.report._replace(params=params))
+
+
+def has_work(cause: np.ndarray, step: np.ndarray, max_steps: int) -> np.ndarray:
+    """Which runs have steps left to take, or wait for a review."""
+    return (cause >= Cause.PENDING) | ((cause == Cause.RUNNING) & (step < max_steps))
+
+
+def joined_report(parts: list[Part]) -> Report:
+    """The reports of the parts as one, in the order of their lanes."""
+    reports = [cast(Report, part.report) for part in parts]
+    if len(parts) == 1 == len(parts[0].lanes):
+        return reports[0]
+    evidence = aligned([report.evidence for report in reports])
+    alike = [report._replace(evidence=own, first=None) for report, own in zip(reports, evidence, strict=True)]
+    return in_lane_order([(part.lanes, report) for part, report in zip(parts, alike, strict=True)])[1]
 
 
 def _first_equal(array: jax.Array, *others: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gdjax._results import storage
+from gdjax._solver.status import Cause
 
 T = TypeVar("T")
 
@@ -29,6 +30,10 @@ class Peers:
     def numbers(self, name: str, mine: int) -> list[int]:
         """Each process's number, by rank."""
         return [mine] if self.count == 1 else self._exchange(name, mine, b"")[0]
+
+    def agreed(self, mine: Cause) -> Cause:
+        """A reason to stop, if any process has one."""
+        return Cause(max(self.numbers("cause", mine)))
 
     def plain(self, name: str, mine: Mapping[str, object]) -> list[dict[str, object]]:
         """Each process's dicts and lists of arrays and text, by rank."""

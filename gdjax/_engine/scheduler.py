@@ -15,7 +15,7 @@ from gdjax._engine.feed import Feeds
 from gdjax._engine.group import Group
 from gdjax._engine.machine import Machine
 from gdjax._engine.monitor import Monitor, Summary
-from gdjax._engine.part import Part
+from gdjax._engine.part import Part, has_work
 from gdjax._engine.rows import RowBuffer
 from gdjax._engine.turn import Turn
 from gdjax._engine.workers import Workers
@@ -25,9 +25,9 @@ from gdjax._solver.status import HAS_FAILED, Cause
 
 
 class Policy(NamedTuple):
-    prune: Halving | None = None
-    keep_params: int | None = None
-    has_file: bool = False  # Whether runs that are not in flight can wait in a checkpoint.
+    prune: Halving | None
+    keep_params: int | None
+    has_file: bool  # Whether runs that are not in flight can wait in a checkpoint.
 
 
 class Scheduler:
@@ -60,24 +60,16 @@ class Scheduler:
     def descend(self) -> Cause:
         """Run to the end. Returns what ended the runs that had steps left."""
         for until in self._cuts():
-            scores = []
-            turns = self._turns() if self.turn is None else [np.zeros(0, int)]
-            for number, lanes in enumerate(turns):
-                if self.has_begun and self.goes_in_turn and (cause := self._agreed(self.monitor.cause())):
-                    return cause
-                turn = self.turn or self._open(lanes)
-                is_last = not self.goes_in_turn or (until == self.job.max_steps and number + 1 == len(turns))
-                if cause := turn.descend(until, functools.partial(self._on_chunk, is_last)):
-                    return cause
-                if until < self.job.max_steps and not (turn.has_run_dry or turn.is_over()):
-                    scores.append(turn.scores(until))
-                if self.goes_in_turn:
-                    self._close(turn)
-                elif turn.has_run_dry or turn.is_over():
-                    return Cause.BUDGET
-            if scores and self.policy.prune:
-                self._cut(self.policy.prune, *concatenate(scores))
+            if cause := self._in_turns(until) if self.goes_in_turn else self._all_at_once(until):
+                return cause
         return Cause.BUDGET
+
+    def drop_lost_runs(self) -> bool:
+        """A step that fails takes its batch's state with it. Those runs then count as not begun. Were there any?"""
+        if self.turn is None or not self.turn.drop_lost_batches():
+            return False
+        self.turn = self.turn if self.turn.groups else None
+        return True
 
     def all_parts(self, stage: Stage | None = "finish", with_states: bool = True) -> list[Part]:
         """The runs that have begun. Those in flight get the report that `stage` gives."""
@@ -102,13 +94,39 @@ class Scheduler:
         yield turn
         turn.close()
 
+    def _all_at_once(self, until: int) -> Cause:
+        """Take the runs to step `until`, and prune them there. Returns what ended the call, if anything did."""
+        if not len(lanes := self._due_lanes()):
+            return Cause.BUDGET
+        turn = self.turn or self._open(lanes)
+        if cause := turn.descend(until, functools.partial(self._on_chunk, True)):
+            return cause
+        if turn.is_over():
+            return Cause.BUDGET
+        self._cut([turn.scores(until)])
+        return Cause.RUNNING
+
+    def _in_turns(self, until: int) -> Cause:
+        """The same for runs that go in turn."""
+        turns, scores = self._turns(), []
+        for lanes in turns:
+            if self.has_begun and (cause := self.machine.peers.agreed(self.monitor.cause())):
+                return cause
+            turn, is_last = self._open(lanes), until == self.job.max_steps and lanes is turns[-1]
+            if cause := turn.descend(until, functools.partial(self._on_chunk, is_last)):
+                return cause
+            if not turn.is_over():
+                scores.append(turn.scores(until))
+            self._close(turn)
+        self._cut(scores)
+        return Cause.RUNNING
+
     def _open(self, lanes: np.ndarray) -> Turn:
         is_due = np.zeros(self.job.grid.size, bool)
         is_due[lanes] = True
         saved = [own for part in self.parts for own in part.only(is_due[part.lanes])]
-        first_step = (
-            min(int(part.step.min()) for part in saved) if sum(len(x.lanes) for x in saved) == len(lanes) else 0
-        )
+        are_all_saved = sum(len(part.lanes) for part in saved) == len(lanes)
+        first_step = min(int(part.step.min()) for part in saved) if are_all_saved else 0
         turn = self._turn_for(lanes, self.rows, first_step)
         turn.begin(lanes, saved)
         self.parts, self.turn = [rest for part in self.parts for rest in part.only(~is_due[part.lanes])], turn
@@ -124,14 +142,16 @@ class Scheduler:
         turn.close()
         self.parts, self.turn = list(map(self.store, parts)), None
 
-    def _turns(self) -> list[np.ndarray]:
-        """The lanes that have work left, in the groups that go together."""
-        job, is_due = self.job, np.ones(self.job.grid.size, bool)
+    def _due_lanes(self) -> np.ndarray:
+        """Those that have steps left to take, or have not been evaluated."""
+        is_due = np.ones(self.job.grid.size, bool)
         for part in self.parts:
-            is_due[part.lanes] = part.is_live(job.max_steps) | (part.report is None)
-        lanes = np.flatnonzero(is_due)
-        if not self.goes_in_turn:
-            return [lanes] if len(lanes) else []
+            is_due[part.lanes] = part.is_live(self.job.max_steps) | (part.report is None)
+        return np.flatnonzero(is_due)
+
+    def _turns(self) -> list[np.ndarray]:
+        """The lanes that are due, in the groups that go together."""
+        job, lanes = self.job, self._due_lanes()
         # The seeds of a setting follow each other, so that `keep_params` soon knows whether they are among the best.
         lanes = lanes[np.argsort(job.grid.without_seeds(lanes), kind="stable")]
         kinds, turns = job.loader_of(lanes) * len(self.groups) + job.solver_of(lanes), []
@@ -150,9 +170,11 @@ class Scheduler:
             yield step
         yield max_steps
 
-    def _cut(self, prune: Halving, lanes: np.ndarray, scores: np.ndarray) -> None:
+    def _cut(self, scored: list[tuple[np.ndarray, np.ndarray]]) -> None:
         """A run that failed counts against its setting, and one that converged earlier has no score at this step."""
-        grid = self.job.grid
+        if not scored or (prune := self.policy.prune) is None:
+            return
+        grid, (lanes, scores) = self.job.grid, concatenate(scored)
         progress = [(part.lanes, part.cause) for part in self.parts] + (self.turn.causes() if self.turn else [])
         failed = np.concatenate([own[HAS_FAILED[cause]] for own, cause in progress])
         lanes, scores = np.concatenate([lanes, failed]), np.concatenate([scores, np.full(len(failed), np.inf)])
@@ -171,19 +193,15 @@ class Scheduler:
         self.monitor.sync(self._summary, is_last=is_last_turn and is_over)
         return Cause.MEMORY if self.rows.bytes and self.rows.bytes > limits.history_bytes() else Cause.RUNNING
 
-    def _agreed(self, cause: Cause) -> Cause:
-        return Cause(max(self.machine.peers.numbers("cause", cause)))
-
     def _summary(self) -> Summary:
         """Of this process's lanes. Where runs go in turn, the step is the mean over all."""
         assert self.turn is not None
         job, sign = self.job, self.job.problem.objective.sign
         found = [(batch.cause, batch.step, batch.loss.astype(float)) for batch in self.turn.batches]
-        found += [
-            (x.cause, x.step, sign * np.asarray(x.report.loss, float)) for x in self.parts if x.report is not None
-        ]
+        reported = [(part, part.report) for part in self.parts if part.report is not None]
+        found += [(part.cause, part.step, sign * np.asarray(report.loss, float)) for part, report in reported]
         cause, step, loss = concatenate(found)
-        is_live = ((cause == Cause.RUNNING) | (cause >= Cause.PENDING)) & (step < job.max_steps)
+        is_live = has_work(cause, step, job.max_steps)
         best = sign * loss[~HAS_FAILED[cause]].min(initial=np.inf)
         if not self.goes_in_turn:
             return Summary(int(step.min(where=is_live, initial=step.max())), int(np.sum(~is_live)), len(cause), best)
@@ -192,9 +210,8 @@ class Scheduler:
 
     def _check_memory(self) -> None:
         job, policy, recorder = self.job, self.policy, self.job.problem.recorder
-        limits.check_grid(
-            job.grid.shape, max(group.demand for group in self.groups), policy.keep_params, policy.has_file
-        )
+        demand = max(group.demand for group in self.groups)
+        limits.check_grid(job.grid.shape, demand, policy.keep_params, policy.has_file)
         if recorder and job.problem.rule is None:  # With a rule, the budget says nothing of the steps to come.
             rows = job.grid.size * (job.max_steps // recorder.every + 2)
             limits.check_history(rows * (self.groups[0].programs.profile.row_bytes + 8))

@@ -81,7 +81,7 @@ class Turn:
             if now >= until:
                 return Cause.RUNNING
             cause = self.monitor.cause() or cause or (self.items.fetch(now) if self.items else Cause.RUNNING)
-            if cause := Cause(max(self.peers.numbers("cause", cause))):
+            if cause := self.peers.agreed(cause):
                 self.has_run_dry = cause == Cause.END_OF_STREAM
                 return Cause.RUNNING if self.has_run_dry else cause
             chunk_end, has_advanced = self.items.limit(now, until) if self.items else until, True
@@ -113,7 +113,14 @@ class Turn:
         return [x for g in self.groups for x in self._gather(g, "causes", [(b.lanes, b.cause) for b in g.batches])]
 
     def is_over(self) -> bool:
-        return self._now() == self.job.max_steps
+        return self.has_run_dry or self._now() == self.job.max_steps
+
+    def drop_lost_batches(self) -> bool:
+        count = len(self.batches)
+        for group in self.groups:
+            group.batches = [batch for batch in group.batches if batch.has_state]
+        self.groups[:] = [group for group in self.groups if group.batches]
+        return len(self.batches) < count
 
     def end(self, is_ended: np.ndarray, cause: Cause) -> None:
         """`is_ended` has an entry for each lane of the grid."""

@@ -28,6 +28,7 @@ from gdjax._tracing.trees import Leaves, byte_count, example
 
 CACHED_PROBLEMS = 32
 _SHORT_STEP = 100
+_INTERPRETED_STEP, _INTERPRETED_END = 2**16, 2**25  # The numbers that NumPy may compute at each step, and once a run.
 
 _Key = tuple[Stage, Strategy, jax.Device]
 
@@ -165,7 +166,8 @@ class Programs:
             plan = replace(plan, one_kernel=False)
         traced, options = self.trace(stage, plan, device), self._options(stage, plan, device)
         if (plan.outlines_loss or plan.outlines_metrics) and "review" not in stage:
-            target = Target(device, self._options("advance", plan, device), donates=not self.profile.calls_host)
+            work = _INTERPRETED_STEP if stage == "advance" else _INTERPRETED_END
+            target = Target(device, self._options("advance", plan, device), not self.profile.calls_host, work)
             staged = Staged(traced, target, self._remembering)
             staged.start(pool)
             return staged

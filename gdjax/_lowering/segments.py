@@ -5,8 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, Future
-from types import SimpleNamespace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 from jax import Array, ShapeDtypeStruct
@@ -27,6 +26,7 @@ class Target(NamedTuple):
     device: jax.Device
     options: Callable[[Jaxpr, bool], Options]  # For a program, and whether it is an outlined call.
     donates: bool
+    interpreted_work: int  # A segment that computes no more numbers than this is left to NumPy.
 
 
 class Segment:
@@ -42,7 +42,7 @@ class Segment:
         is_outlined: bool = False,
     ) -> None:
         self.inputs, self.donated, self.is_outlined, self._target = inputs, donated, is_outlined, target
-        self._jaxpr = cast(Jaxpr, SimpleNamespace(constvars=[], invars=inputs, outvars=outputs, eqns=eqns))
+        self._jaxpr = jaxprs.of_equations(eqns, inputs, outputs)
         self._program: Future[jax.stages.Compiled] | None = None
 
     def __call__(self, operands: Leaves) -> Leaves:

@@ -8,7 +8,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from gdjax._lowering.outlining import Atom, size, variables
 from gdjax._tracing import jaxprs
@@ -73,11 +73,10 @@ def _inlined(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
         if callee is None or len(eqn.outvars) < 2 or jaxprs.unpack(callee)[1]:
             yield eqn
         else:
-            yield from _inlined(list(_body_of(eqn)))
+            yield from _inlined(list(_body_of(eqn, jaxprs.unpack(callee)[0])))
 
 
-def _body_of(call: JaxprEqn) -> Iterator[JaxprEqn]:
-    body = jaxprs.unpack(call.params.get("jaxpr") or call.params["call_jaxpr"])[0]
+def _body_of(call: JaxprEqn, body: Jaxpr) -> Iterator[JaxprEqn]:
     names: dict[Var, Atom] = dict(zip(body.invars, call.invars, strict=True))
     results = {inner: outer for inner, outer in zip(body.outvars, call.outvars, strict=True) if isinstance(inner, Var)}
 

@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from gdjax._inputs.checks import as_leaf
 from gdjax._lowering import outlining, splitting
+from gdjax._lowering.interpreted import Interpreted
 from gdjax._lowering.outlining import Atom, variables
 from gdjax._lowering.segments import Remembering, Segment, Target
 from gdjax._tracing import jaxprs
@@ -125,6 +126,8 @@ class _Block:
         read = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars)).keys()
         is_made = set(made)
         inputs, outputs = [var for var in read if var not in is_made], [var for var in made if var in needed]
+        if (brief := _interpreted(eqns, inputs, outputs, self._context.target)) is not None:
+            return _Operation(inputs, outputs, brief)
         spare = [var for var in inputs if var not in needed and var not in handed_on]
         pairs = outlining.pair_buffers(outputs, spare, successors) if self._context.target.donates else {}
         inputs, outputs = list(dict.fromkeys([*pairs.values(), *inputs])), list(dict.fromkeys([*pairs, *outputs]))
@@ -200,6 +203,20 @@ class _Block:
             return carry
 
         return _Operation(eqn.invars, eqn.outvars, run, body.segments)
+
+
+def _interpreted(eqns: list[JaxprEqn], inputs: list[Var], outputs: list[Var], target: Target) -> _Run | None:
+    program = Interpreted(jaxprs.of_equations(eqns, inputs, outputs))
+    if program.foreign or program.work > target.interpreted_work:
+        return None
+
+    def run(buffers: list[_Buffer]) -> list[_Buffer]:
+        arrays = [buffer.array for buffer in buffers]
+        buffers.clear()
+        # A view would keep XLA from overwriting the array behind it.
+        return [_Buffer(as_leaf(x if x.flags.owndata else x.copy()), is_own=True) for x in program(arrays)]
+
+    return run
 
 
 def _operands(atoms: Sequence[Atom], values: dict[Var, _Buffer], dead: set[Var]) -> list[_Buffer]:

@@ -205,10 +205,8 @@ class Tile:
                 own_ends,
             )
             if rows is not None:  # The rows of steps that were not due fall off the end.
-                places, new = (
-                    jnp.where(steps < end, steps % plan.rows, plan.rows),
-                    jax.tree.map(lambda cells: cells.swapaxes(0, 1) if self.axis == 0 else cells, new),
-                )
+                places = jnp.where(steps < end, steps % plan.rows, plan.rows)
+                new = jax.tree.map(lambda cells: cells.swapaxes(0, 1) if self.axis == 0 else cells, new)
                 rows = jax.tree.map(lambda column, cells: column.at[places].set(cells, mode="drop"), rows, new)
             return now + jnp.minimum(plan.block, end - now), state, rows
 

@@ -66,6 +66,5 @@ def _in_place(
         new_run, new_rows = one(tile)
         return next_start(start + 1), (jax.tree.map(put, run, new_run, tile[1]), jax.tree.map(put, rows, new_rows))
 
-    return lax.while_loop(lambda carry: carry[0] < len(is_due), visit, (next_start(0), (cast(State, lanes[1]), rows)))[
-        1
-    ]
+    first = next_start(0), (cast(State, lanes[1]), rows)
+    return lax.while_loop(lambda carry: carry[0] < len(is_due), visit, first)[1]

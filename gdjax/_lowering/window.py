@@ -61,9 +61,8 @@ def advance(fill: Fill, runs: State, last: Array, per_lane: Leaves, shared: Leav
         numbers = [lax.select(is_ahead, b, a) for a, b in zip(first, second, strict=True)]
         rest = iter(numbers)
         inputs = [scalars.cells(rest, jaxprs.aval(var).shape) for var in program.jaxpr.invars]
-        return *(jnp.asarray(number) for cells in scalars.run(program, inputs) for number in cells.flat), *numbers[
-            len(state) :
-        ]
+        moved = [jnp.asarray(number) for cells in scalars.run(program, inputs) for number in cells.flat]
+        return *moved, *numbers[len(state) :]
 
     # The reduction's identity is a run that has ended, and is behind all others.
     identity = [np.zeros((), column.dtype) for column in state + constants]

@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from gdjax._engine.part import Part
 from gdjax._engine.peers import Peers
 from gdjax._results import files, storage
 from gdjax._results.blobs import Blobs
 from gdjax._results.outcome import Outcome
+from gdjax._tracing.trees import LARGE_RUN, Leaves, byte_count
 
 _FIRST_SAVE, _LONGEST_UNSAVED = 2.0, 60.0  # Between these, the seconds from save to save double.
 _SAVE_SHARE = 0.05  # Saving takes at most this share of the time.
@@ -33,6 +36,11 @@ class Autosave:
     def store(self, part: Part) -> Part:
         """Move large runs that are not in flight out of memory. A save then only refers to them."""
         return Blobs(self.path).keep(part) if part.is_large and self._peers.rank == 0 else part
+
+    def store_once(self, constants: Leaves) -> Leaves:
+        """The same for arrays that all runs share."""
+        is_large = byte_count([leaf for leaf in constants if isinstance(leaf, np.ndarray)]) >= LARGE_RUN
+        return Blobs(self.path).keep(constants) if is_large and self._peers.rank == 0 else constants
 
     def listener(self, so_far: Callable[[], Outcome]) -> Callable[[bool], None]:
         self._last_time = time.monotonic()

@@ -35,16 +35,14 @@ class Keeper:
         calls = [call | {"prune": prune.describe() if prune and has_cut else ""} for call in self.calls]
         kinds: dict[Hashable, list[Part]] = collections.defaultdict(list)
         for part in parts:  # A large part is a piece by itself, so that it is not copied.
-            kinds[part if part.is_large else (part.solver, *part.state, self.job.loader_of(part.lanes[:1])[0])].append(
-                part
-            )
+            kind = part.solver, *part.state, self.job.loader_of(part.lanes[:1])[0]
+            kinds[part if part.is_large else kind].append(part)
 
         def piece(alike: list[Part]) -> Piece:
             first = alike[0]
             is_in_order = len(alike) == 1 and np.all(np.diff(first.lanes) > 0)
-            runs, state = (
-                (first.lanes, first.state) if is_in_order else in_lane_order([(x.lanes, x.state) for x in alike])
-            )
+            pairs = [(part.lanes, part.state) for part in alike]
+            runs, state = pairs[0] if is_in_order else in_lane_order(pairs)
             items = [part.items for part in alike if part.items is not None]
             call: CallRecord = calls[first.solver] | ({"items": max(items, key=len)} if items else {})
             responses = responders[first.solver](replace(first, lanes=runs, state=state))

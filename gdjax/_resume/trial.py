@@ -1,11 +1,9 @@
 """Trying a call on the saved runs, where no hash proves that it is the call that saved them."""
 
-from typing import cast
-
 import numpy as np
 
 from gdjax._engine.batch import in_lane_order
-from gdjax._engine.part import Part
+from gdjax._engine.part import Part, joined_report
 from gdjax._engine.scheduler import Scheduler
 from gdjax._results import ragged
 from gdjax._results.outcome import Columns
@@ -14,8 +12,6 @@ from gdjax._resume import behaviour
 from gdjax._resume.checkpoint import Keeper
 from gdjax._resume.states import refuse, require
 from gdjax._solver import response
-from gdjax._solver.evidence import aligned
-from gdjax._solver.report import Report
 from gdjax._solver.run import Fields
 
 
@@ -60,7 +56,7 @@ def _check_losses(
         is_other = has_same_data and behaviour.start_differs(then, _starts(turn.parts(None))[1], has_batches, rtol)
         require(not is_other, "fun, args or x0 differs, since the start has another loss or gradient")
         turn.load(saved)
-        report = _joined(turn.rechecked(pass_length))
+        report = joined_report(turn.rechecked(pass_length))
     columns = earlier._replace(params=[], state=[]).map(lambda column: ragged.pick(column, lanes))
     differs, was, now = behaviour.at_answer(columns, report, rtol), columns.evidence, report.evidence
     if now.batches is not None and was.batches is None:
@@ -76,9 +72,3 @@ def _check_losses(
 def _starts(parts: list[Part]) -> tuple[np.ndarray, Fields]:
     names = "step", "start_loss", "start_grad_norm"
     return in_lane_order([(part.lanes, {name: part.state[name] for name in names}) for part in parts])
-
-
-def _joined(parts: list[Part]) -> Report:
-    reports = [cast(Report, part.report) for part in parts]
-    triples = zip(parts, reports, aligned([report.evidence for report in reports]), strict=True)
-    return in_lane_order([(part.lanes, report._replace(evidence=own)) for part, report, own in triples])[1]

@@ -45,9 +45,8 @@ class Sample:
                 (value, (aux, _)), grad = part.loss.with_args(loss.program.bound)(params, model_state, draws)
                 if part is self.parts[0]:
                     arrays = select(index == 0, [leaf for leaf in aux if jnp.ndim(leaf)], arrays)
-                return mean.add(
-                    (value, [leaf for leaf in aux if not jnp.ndim(leaf)], grad), jnp.ones((), float)
-                ), arrays
+                numbers = [leaf for leaf in aux if not jnp.ndim(leaf)]
+                return mean.add((value, numbers, grad), jnp.ones((), float)), arrays
 
             return lax.fori_loop(jnp.int32(0), part.count, add_one, totals)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from hashlib import blake2b
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -69,6 +70,13 @@ def _has_rule_in_jax(source: str) -> bool:
 def unpack(program: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Leaves]:
     """The equations and the constants of a jaxpr, closed or not."""
     return cast(Jaxpr, getattr(program, "jaxpr", program)), getattr(program, "consts", [])
+
+
+def of_equations(
+    eqns: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Var | Literal], consts: Sequence[Var] = ()
+) -> Jaxpr:
+    """As much of a jaxpr as the functions here read."""
+    return cast(Jaxpr, SimpleNamespace(constvars=consts, invars=inputs, outvars=outputs, eqns=eqns))
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -6,7 +6,6 @@ exactly where the computation is the same. So it is all that a cache of compilat
 
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Generic, TypeVar, cast
 
 import jax
@@ -32,8 +31,8 @@ class Code:
         """If the floats in the jaxpr are lifted out, `places` has the position of each among the program's numbers."""
         jaxprs.copy_constants(jaxpr)  # A cache must not keep JAX's conversions of the user's arrays: see `fresh`.
         # From JAX 0.12 on, a jaxpr holds its constants, which a cache must not keep alive.
-        parts = {name: getattr(jaxpr, name) for name in ("constvars", "invars", "outvars", "eqns")}
-        self.jaxpr, self.out_tree = cast(Jaxpr, SimpleNamespace(**parts)), out_tree
+        self.jaxpr = jaxprs.of_equations(jaxpr.eqns, jaxpr.invars, jaxpr.outvars, jaxpr.constvars)
+        self.out_tree = out_tree
         self.places = places or ()
         self._key = jaxprs.fingerprint(jaxpr, places is not None), out_tree, places
         self._hash = hash(self._key)
