@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._api import entry
@@ -27,6 +26,7 @@ from gdjax._results.runs import Sweep
 from gdjax._solver.objective import Evaluation
 from gdjax._solver.solver import Solver
 from gdjax._tracing.trees import Leaves, cast_like
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 _Difference = Callable[[np.ndarray, Leaves], float]

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
 import optax
-from chex import ArrayTree, Numeric
 from jax import Array, lax
 
 from gdjax._inputs import checks
@@ -14,6 +13,7 @@ from gdjax._solver.linesearch import Guard, first_rate
 from gdjax._solver.quasinewton import self_tuning
 from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import as_real_vector, select
+from gdjax._tracing.types import ArrayTree, Numeric
 
 __all__ = ["barzilai_borwein", "malitsky_mishchenko", "nesterov_restart", "self_tuning", "silver"]
 

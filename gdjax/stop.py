@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from chex import Numeric
 
 from gdjax._inputs import checks
 from gdjax._inputs.axes import Over
 from gdjax._solver import criteria
 from gdjax._solver.rules import Check, Point, Rule
+from gdjax._tracing.types import Numeric
 
 __all__ = [
     "Check",

@@ -271,3 +271,12 @@ def test_a_product_of_booleans():
 
     runs = sweep(fun, over(np.ones((3, 2))), learning_rate=0.5)
     assert runs.params.tolist() == [[1, 2]] * 3
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
+def test_arrays_of_64_bits_from_when_x64_was_on(standard_promotion):
+    with jax.enable_x64(True):
+        target, order = jnp.arange(3.0), jnp.array([2, 1, 0])
+    captured = minimize(lambda x: jnp.sum((x[order] - target) ** 2), np.zeros(3), learning_rate=0.5)
+    given = minimize(lambda x, target: jnp.sum((x - target) ** 2), np.zeros(3), args=target, learning_rate=0.5)
+    assert captured.params.tolist() == [2, 1, 0] and given.params.tolist() == [0, 1, 2]

@@ -1,5 +1,6 @@
 """The options, the hint and the rewrites change only the time, so these tests look at the programs themselves."""
 
+import hashlib
 from unittest import mock
 
 import jax
@@ -7,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gdjax import minibatches, sweep
+from gdjax import minibatches, minimize, over, stop, sweep
 from gdjax._lowering import compiled, xla_options
-from tests.helpers import engine, rosenbrock
+from tests.helpers import engine, himmelblau, rosenbrock, run_python
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -67,3 +68,68 @@ def test_a_rewrite_reaches_the_steps(steps_of, operation, fun):
     with engine(rewrites=()):
         assert f"stablehlo.{operation}" in steps_of(*call, args=batches)[0]
     assert f"stablehlo.{operation}" not in steps_of(*call, args=batches)[0]
+
+
+def test_a_small_job_compiles_only_its_steps(compiled_programs):
+    compiled.programs.cache_clear()
+    assert sweep(rosenbrock, [0.9, 0.8], learning_rate=[1e-3, 1.5e-3], max_steps=50_000).converged.all()
+    assert len(compiled_programs) == 1
+
+
+def test_stages_in_numpy_equal_the_compiled_ones():
+    starts = over(np.random.default_rng(0).uniform(-5, 5, (40, 2)))
+    ours = sweep(himmelblau, starts, learning_rate=0.01, record=True)
+    with engine(brief_ends=False):
+        theirs = sweep(himmelblau, starts, learning_rate=0.01, record=True)
+    assert ours.converged.all() and np.abs(ours.steps - theirs.steps).max() <= 1
+    np.testing.assert_allclose(ours.params, theirs.params, rtol=1e-4)
+    np.testing.assert_allclose(ours.history.grad_norm[:, :3], theirs.history.grad_norm[:, :3], rtol=1e-4)
+
+
+def test_tiles_under_jit_equal_the_host_and_keep_custom_derivatives():
+    @jax.custom_jvp
+    def doubled(shift):
+        return shift
+
+    doubled.defjvp(lambda primals, tangents: (primals[0], 2 * tangents[0]))
+
+    def run(shift):
+        rates = np.geomspace(1e-3, 2, 300)
+        return sweep(
+            lambda x: (x - doubled(shift)) ** 2, 0, learning_rate=rates, stop=stop.grad_norm(1e-2), max_steps=999
+        )
+
+    on_host, traced = run(3.0), jax.jit(run)(3.0)
+    assert "stablehlo.scatter" in jax.jit(run).lower(3.0).as_text() and len(set(on_host.status)) > 2
+    np.testing.assert_array_equal(traced.status, on_host.status)
+    np.testing.assert_allclose(traced.steps, on_host.steps, atol=1)
+    slopes = jax.jvp(lambda shift: run(shift).params, (3.0,), (1.0,))[1]
+    np.testing.assert_allclose(slopes[on_host.converged], 2, rtol=1e-2)
+
+
+def test_data_on_the_device_is_read_once():
+    data = jnp.ones(10**5)
+    with mock.patch("hashlib.sha256", wraps=hashlib.sha256) as hashed:
+        for _ in range(3):
+            minimize(lambda x, data: (x - data[0]) ** 2, 0, args=data, learning_rate=0.1, max_steps=2)
+    assert hashed.call_args_list.count(mock.call(b"float32(100000,)")) == 1
+
+
+SECOND_PROCESS = """
+import sys, jax, jax.numpy as jnp, numpy as np, optax, gdjax
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
+batches = gdjax.minibatches(np.ones((64, 3)), 8, jax.random.key(0))
+gdjax.sweep(lambda w, x: jnp.mean((x @ w - 1) ** 2), np.zeros(3), args=batches, optimizer=optax.adam,
+            learning_rate=[0.01, 0.1], max_steps=20)
+gdjax.minimize(lambda x: jnp.cosh(x - 1), 0)
+print(events.count("cache_hits"), events.count("cache_misses"))
+"""
+
+
+@pytest.mark.slow
+def test_a_second_process_finds_all_programs_in_the_persistent_cache(tmp_path):
+    first, second = (tuple(map(int, run_python("-c", SECOND_PROCESS, tmp_path).split())) for _ in range(2))
+    assert first[1] >= 3 and second == (sum(first), 0)

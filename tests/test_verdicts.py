@@ -7,6 +7,7 @@ import optax
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from jax.scipy.special import gammaln
 from optax import projections
 from pytest import approx
 from scipy import optimize
@@ -165,12 +166,12 @@ def test_minima_that_are_not_single_points(fun, x0):
     "fun, x0, word",
     [
         (jnp.cos, 0, "a maximum"),
-        (lambda x: (x - 2) ** 3, 2, "dead plateau"),
+        (lambda x: (x - 2) ** 3, 2, "still descends"),
         (lambda p: p[0] ** 2 - p[1] ** 2, [1, 0], "saddle"),
         (lambda w: bowl(w[1:] - 1) - w[0] ** 2, np.zeros(80), "saddle"),
         (lambda x: (jax.nn.relu(x) - 1) ** 2, -1, "dead plateau"),
-        (lambda x: jnp.exp(-x) + 1, 1, "dead plateau"),
-        (lambda w: jnp.mean(jax.nn.softplus(-np.sign(A @ np.arange(5)) * (A @ w))), np.zeros(5), "another start"),
+        (lambda x: jnp.exp(-x) + 1, 1, "params, now"),
+        (lambda w: jnp.mean(jax.nn.softplus(-np.sign(A @ np.arange(5)) * (A @ w))), np.zeros(5), "runs away"),
         (lambda x: (x - 2) ** 3 + 1, 2.5, "unbounded"),
         (lambda p: abs(p[0] - p[1]) + p[0] / 100, [1, 2], "still descends|budget"),
     ],
@@ -179,6 +180,89 @@ def test_minima_that_are_not_single_points(fun, x0):
 def test_what_is_no_minimum_is_named(fun, x0, word):
     result = minimize(fun, x0)
     assert not result.converged and any(part in result.message for part in word.split("|"))
+
+
+def separable(draws):
+    def loss(b, x):
+        z = b["bias"] + b["slope"] * x
+        return jnp.mean(jnp.logaddexp(0, z) - (x > 0.2) * z)
+
+    return loss, {"bias": 0, "slope": 0}, draws.normal(size=(20, 100)), "params['slope'], now"
+
+
+def flattening_peak(draws):
+    def loss(p, y):
+        return jnp.mean((p[0] * jnp.exp(-((x - p[1]) ** 2) / (2 * p[2] ** 2)) - y) ** 2)
+
+    x, height = np.arange(100.0), 3e16 if jax.enable_x64.value else 3e6
+    return loss, [1, 1, 1], height * np.exp(-((x - 50) ** 2) / 288) * draws.normal(1, 0.01, (20, 100)), "runs away"
+
+
+def falling_dispersion(draws):
+    """The counts vary less than a Poisson's, which a negative binomial reaches only in the limit."""
+
+    def loss(p, counts):
+        mean, k = jnp.exp(p[0]), jnp.exp(-p[1])
+        terms = gammaln(counts + k) - gammaln(k) + k * jnp.log(k / (k + mean)) + counts * jnp.log(mean / (k + mean))
+        return -jnp.mean(terms)
+
+    return loss, [0, 0], draws.binomial(10, 0.5, (20, 100)) * 1.0, "params[1], now"
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("case", [separable, flattening_peak, falling_dispersion])
+@pytest.mark.slow
+def test_no_minimum_at_infinity(case, x64):
+    with jax.enable_x64(x64):
+        loss, x0, data, words = case(np.random.default_rng(0))
+        runs = sweep(loss, x0, args=over(data))
+    has_found_peak = case is flattening_peak and np.abs(runs.params[:, 1] - 50) < 1
+    assert not np.any(runs.converged & ~np.asarray(has_found_peak))
+    assert case is flattening_peak or any(words in message for message in runs.message)
+
+
+def _dead_unit(p):
+    return jnp.mean((jax.nn.relu(A[:20, :4] @ p[:4] + p[4]) @ p[5] - B[:20]) ** 2)
+
+
+@pytest.mark.parametrize(
+    "fun, x0, project, least",
+    [
+        (_dead_unit, WIDE[:6, :40] / 2 - 10 * np.outer(np.arange(6) == 4, np.arange(40) == 0), None, 0),
+        (lambda p: (p[0] + p[1] - 3) ** 2 + (p[0] - 2 * p[1]) ** 4 + 1, [0, 3], None, 1),
+        (lambda p: (p[0] + 10 * p[1]) ** 2 + (p[1] - 2 * p[2]) ** 4 + (p[0] - p[2]) ** 4, [3, -1, 1], None, 0),
+        (lambda p: bowl(p[0] * p[1] - np.array([1, 3])), np.ones(4), None, 2),
+        (lambda p: p[0] + (p[1] - 2) ** 2, [3, 0], lambda p: jnp.clip(p, 0, 9), 0),
+        (lambda p: p[0] - 2 * p[1], [3, 2], lambda p: jnp.clip(p, 1, 9), -17),
+    ],
+    ids=["dead unit", "degenerate", "degenerate at zero", "unused and singular", "linear on a bound", "a corner"],
+)
+@pytest.mark.slow
+def test_no_false_failure(x64, fun, x0, project, least):
+    result = minimize(fun, x0, project=project)
+    assert result.converged and result.loss == approx(least, abs=1e-12)
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.adamw])
+def test_updates_that_bfloat16_rounds_away(optimizer):
+    start = jnp.ones(3, jnp.bfloat16)
+    result = minimize(lambda w: bowl(w.astype("f4") - 3), start, optimizer=optimizer, learning_rate=1e-4, max_steps=99)
+    assert result.loss == 12 and "bfloat16" in result.message and "weight decay" not in result.message
+
+
+def test_a_summary_advises_one_way():
+    text = str(
+        sweep(lambda x: abs(x - 3) + 1, 0.1, learning_rate=[1e-4, 1e-3, 0.07], max_steps=101, stop=stop.grad_norm(0))
+    )
+    assert "try larger rates" in text and "smaller" not in text
+
+
+def test_a_model_that_took_its_steps_gets_no_lecture():
+    batches = gdjax.minibatches(WIDE, 20, jax.random.key(0))
+    runs = sweep(
+        lambda w, rows: bowl(rows @ w - 1), np.zeros(80), args=batches, learning_rate=[1e-5, 1e-3], max_steps=20
+    )
+    assert runs.best().message == "The run took its 20 steps." and "converge" not in str(runs)
 
 
 @pytest.mark.parametrize("x64", [False, True])

@@ -7,7 +7,6 @@ from typing import TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._build.job import Job
 from gdjax._engine.part import Part, joined_report
@@ -24,6 +23,7 @@ from gdjax._solver.history import History, Log, padding
 from gdjax._solver.report import Report
 from gdjax._solver.status import STATUS_OF, Cause, Status
 from gdjax._tracing.trees import Leaves, is_key, is_numeric, is_traced, values_of
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 Findings = tuple[Columns, Curves | None]

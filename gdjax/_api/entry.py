@@ -8,7 +8,6 @@ from typing import Literal, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import optax
-from chex import ArrayTree
 
 from gdjax._api.solve import solve
 from gdjax._build.options import DEFAULT_RULE, Options
@@ -20,6 +19,7 @@ from gdjax._results.result import Result
 from gdjax._results.runs import Sweep
 from gdjax._solver.history import Record
 from gdjax._solver.rules import Rule
+from gdjax._tracing.types import ArrayTree
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -68,7 +68,7 @@ def _traced(job: Job, options: Options) -> Outcome:
 
 
 def _on_host(options: Options, is_sweep: bool, machine: Machine, is_eager: bool) -> tuple[Job, Outcome]:
-    max_steps, has_file = options.checked_max_steps(), options.checkpoint is not None
+    max_steps, has_file = options.checked_max_steps, options.checkpoint is not None
     monitor = Monitor(max_steps, options.progress, options.time_limit, catches_sigterm=has_file)
     with contextlib.ExitStack() as held:
         file = held.enter_context(autosave(options.checkpoint, machine.peers))

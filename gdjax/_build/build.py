@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 
 import jax
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._build.job import Arguments, Job
 from gdjax._build.options import Options
@@ -33,6 +32,7 @@ from gdjax._solver.rules import Point, Rule
 from gdjax._solver.solver import Solver
 from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, Structure, example, fresh, is_traced
+from gdjax._tracing.types import ArrayTree
 from gdjax._verdict.newton import MOST_DENSE
 
 _MANY_LEAVES = 8  # With fewer leaves and no minibatches, packing slows a step more than it speeds up compiling.
@@ -91,7 +91,7 @@ def build(
         solvers_for=lambda window: call.trace(window).solvers,
         optimizer_axis=optimizer_axis,
         grid=grid,
-        max_steps=options.checked_max_steps(),
+        max_steps=options.checked_max_steps,
         layout=traced.layout,
         aux=traced.aux,
         metrics=traced.metrics,
@@ -144,7 +144,7 @@ class _Call:
             x0, layout = with_frozen(x0, layout, is_frozen)
 
         with precision(_needs_exact_products(self.x0, rule, has_batches), self.platform):
-            sign, max_steps = -1 if options.maximize else 1, options.checked_max_steps()
+            sign, max_steps = -1 if options.maximize else 1, options.checked_max_steps
             objective, aux = trace_objective(
                 options.fun,
                 x0,

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._inputs.axes import Grid
 from gdjax._inputs.data import Window
@@ -14,6 +13,7 @@ from gdjax._inputs.layout import Layout
 from gdjax._solver.problem import Problem
 from gdjax._solver.solver import Solver
 from gdjax._tracing.trees import Leaves, Structure, Swept
+from gdjax._tracing.types import ArrayTree
 
 
 class Arguments(NamedTuple):

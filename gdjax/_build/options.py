@@ -1,5 +1,6 @@
 """The arguments of an entry point, as one value. `minimize` and `sweep` document them."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
@@ -95,13 +96,14 @@ class Options:
         """Those to try, and their axis, which this adds to `grid`."""
         return grid.choices("optimizer", self.optimizer, "{'sgd': optax.sgd, 'adam': optax.adam}")
 
-    @property
+    @functools.cached_property
     def loader(self) -> Loader | None:
         loaders = [leaf for leaf in jax.tree.leaves(self.args) if isinstance(leaf, Loader)]
         if len(loaders) > 1:
             raise TypeError("args holds more than one gdjax.stream: zip the iterables, and stream that.")
         return loaders[0] if loaders else None
 
+    @functools.cached_property
     def checked_max_steps(self) -> int:
         """The budget may be traced, unless it sizes a history or an unrolled loop."""
         if is_traced(self.max_steps) and not self.record and self.differentiate != "unrolled":

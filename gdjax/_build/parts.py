@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from chex import ArrayTree
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
 from gdjax._tracing.graph import Computed, Graph, bits, union
 from gdjax._tracing.trees import Leaves, example
+from gdjax._tracing.types import ArrayTree
 
 Factory = Callable[[object], optax.GradientTransformation]
 _Held = dict[int, Array]  # The leaves of the factory's state that a part holds, by their positions.

@@ -6,7 +6,6 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._build.trace_optimizer import is_transformation
@@ -14,6 +13,7 @@ from gdjax._inputs import checks
 from gdjax._inputs.arrays import is_numbers
 from gdjax._inputs.axes import Grid, Over
 from gdjax._tracing.trees import Swept, node
+from gdjax._tracing.types import ArrayTree
 
 Schedule = Callable[[Array], Array]
 Rate = Array | Schedule

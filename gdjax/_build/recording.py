@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from chex import ArrayTree
 
 from gdjax._build.trace_objective import as_tuple, example_draw, take_args
 from gdjax._inputs.data import Minibatches
@@ -18,6 +17,7 @@ from gdjax._solver.whole_data import plan_pass
 from gdjax._tracing.norms import all_finite
 from gdjax._tracing.program import trace
 from gdjax._tracing.trees import Leaves, Structure, is_numeric, split
+from gdjax._tracing.types import ArrayTree
 
 
 def trace_record(

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeGuard, cast
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._build.lost_state import Trees, refuse_lost_state
@@ -21,6 +19,7 @@ from gdjax._solver.objective import Objective
 from gdjax._solver.whole_data import plan_pass
 from gdjax._tracing.program import trace
 from gdjax._tracing.trees import Leaves, Structure, cast_like, example, fresh, is_array, is_numeric, split
+from gdjax._tracing.types import ArrayTree
 
 
 def trace_objective(
@@ -196,12 +195,13 @@ def _like_params(name: str, tree: object, params: Leaves, layout: Layout) -> Lea
         tree = jnp.asarray(tree)
     try:
         leaves = jax.tree.leaves(jax.tree.map(_matching, model, tree, is_leaf=lambda leaf: leaf is None))
-        chex.assert_trees_all_equal_shapes(leaves, jax.tree.leaves(model))
-    except (AssertionError, ValueError) as error:
+    except ValueError as error:
         wanted = jax.tree.map(jnp.shape, model)
         raise TypeError(f"{name} must return a tree shaped like x0, {wanted}.") from error
     return layout.packing.pack(cast_like(leaves, jax.tree.leaves(model)))
 
 
 def _matching(param: Array | None, leaf: object) -> Array | None:
+    if param is not None and jnp.asarray(leaf).shape != param.shape:
+        raise ValueError(f"A leaf of shape {param.shape} has become {jnp.asarray(leaf).shape}.")
     return None if param is None else jnp.asarray(leaf)

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from chex import ArrayTree
 from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
@@ -23,6 +22,7 @@ from gdjax._solver.tolerance import tolerance_of
 from gdjax._tracing.packing import Packing, on_packs
 from gdjax._tracing.program import Program, trace
 from gdjax._tracing.trees import Leaves, Structure, Swept, cast_like, common_type, example, is_numeric, split
+from gdjax._tracing.types import ArrayTree
 
 _OTHER_POINT = "reports another point than the one it differentiates"
 _REFUSED = {

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._build.job import Job
 from gdjax._inputs import digest
@@ -17,6 +16,7 @@ from gdjax._inputs.axes import Grid
 from gdjax._inputs.data import Window
 from gdjax._inputs.loaders import Item, Loader, kind_of, stacked
 from gdjax._tracing.trees import byte_count
+from gdjax._tracing.types import ArrayTree
 
 _WINDOW_BYTES, _WINDOW_ITEMS = 2**23, 256
 _WAIT_SECONDS = 0.1  # The device waits this long for a slow loader to fill a window.

@@ -103,7 +103,7 @@ class Group:
         if self.plan.is_bare:
             return ["advance", "begin"]
         reviews = [] if self.solver.cadence.batches else self.reviews[:-1]
-        stages: list[Stage] = ["begin", *reviews, "advance"]
+        stages: list[Stage] = ["advance", "begin", *reviews]
         return stages if self._by_kind else [*stages, "finish"]
 
     def show(self, solver: Solver) -> None:

@@ -1,4 +1,4 @@
-"""A call under the user's `jit`, `vmap` or `grad`: all lanes in one loop, with no host control."""
+"""A call under the user's `jit`, `vmap` or `grad`: all lanes in one program, with no host control."""
 
 import functools
 
@@ -11,7 +11,8 @@ from jax import Array, lax
 from gdjax._build.job import Job
 from gdjax._engine import limits
 from gdjax._engine.machine import default_platform
-from gdjax._lowering.compiled import CACHED_PROBLEMS
+from gdjax._lowering import compiled, gathered, strategy
+from gdjax._lowering.compiled import Signature
 from gdjax._lowering.strategy import Strategy
 from gdjax._lowering.tile import SolverDef, Tile, take_apart
 from gdjax._solver.evidence import aligned
@@ -21,6 +22,8 @@ from gdjax._solver.run import State
 from gdjax._tracing.precision import precision
 from gdjax._tracing.trees import Leaves, byte_count
 
+_FEWEST_FOR_TILES = 32
+_TINY_WORK = 512  # Launching the operations of such a step takes as long as a tile's arithmetic.
 _ROWS = 64  # Under vmap, a loop selects its whole buffer at every step, so the buffer is kept short.
 
 
@@ -42,7 +45,12 @@ def solve(job: Job, constant: bool = False) -> tuple[Report, History | None]:
         inputs = lax.stop_gradient(inputs) if constant else inputs
         rows = -(-job.max_steps // recorder.every) if (recorder := solver.problem.recorder) else 0
         with precision(is_exact=True, platform=platform):
-            parts.append(_program(definition, rows, platform == "cpu")(*inputs, jnp.asarray(job.max_steps, jnp.int32)))
+            has_tiles = platform == "cpu" and len(lanes) >= _FEWEST_FOR_TILES and not recorder
+            plan = (
+                _plan_for_tiles(Signature.of(definition, per_lane, shared, job.x0), len(lanes)) if has_tiles else None
+            )
+            program = _program(definition, rows, platform == "cpu", plan)
+            parts.append(program(*inputs, jnp.asarray(job.max_steps, jnp.int32)))
     if len(parts) == 1:
         return parts[0]
     evidence = aligned([report.evidence for report, _ in parts])
@@ -50,18 +58,41 @@ def solve(job: Job, constant: bool = False) -> tuple[Report, History | None]:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[np.argsort(np.concatenate(order))], *parts)
 
 
-@functools.lru_cache(CACHED_PROBLEMS)
-def _program(definition: SolverDef, rows: int, is_cpu: bool) -> jax.stages.Wrapped:
-    def descend(per_lane: Leaves, shared: Leaves, x0: Leaves, max_steps: Array) -> tuple[Report, History | None]:
+def _plan_for_tiles(signature: Signature, lanes: int) -> Strategy | None:
+    """The host's plan for many small runs. XLA may abort on the hint for one kernel without the host's options."""
+    profile = compiled.programs(signature).profile
+    plan = strategy.choose(profile, lanes, "cpu", workers=1, free_bytes=0)
+    if not plan.elementwise or plan.width == 1:
+        return None
+    width = 2 * plan.width if profile.work <= _TINY_WORK and lanes > plan.width else plan.width
+    return Strategy(width, elementwise=True, eager=plan.eager, is_inlined=True)
+
+
+@functools.lru_cache(compiled.CACHED_PROBLEMS)
+def _program(definition: SolverDef, rows: int, is_cpu: bool, for_tiles: Strategy | None) -> jax.stages.Wrapped:
+    def whole(per_lane: Leaves, shared: Leaves, x0: Leaves) -> Tile:
         plan = Strategy(len(x0[0]), block=1 if is_cpu else 32, on_gpu=not is_cpu, rows=_ROWS)
-        tile = Tile(definition, per_lane, shared, plan)
+        return Tile(definition, per_lane, shared, plan)
+
+    def descend(per_lane: Leaves, shared: Leaves, x0: Leaves, max_steps: Array) -> tuple[Report, History | None]:
+        tile = whole(per_lane, shared, x0)
         run, first = tile.begin(x0)
         if first is None:
             return tile.finish(tile.descend(run, x0, max_steps)[0], x0), None
         limits.check_history(byte_count(first) * (rows + 1))
         return _with_history(tile, run, x0, first, max_steps, rows)
 
-    return jax.jit(descend)
+    if for_tiles is None:
+        return jax.jit(descend)
+
+    @jax.custom_jvp
+    def in_tiles(per_lane: Leaves, shared: Leaves, x0: Leaves, max_steps: Array) -> tuple[Report, History | None]:
+        tile = whole(per_lane, shared, x0)
+        state = gathered.descend(definition, per_lane, shared, for_tiles, tile.begin(x0)[0], x0, max_steps)
+        return tile.finish(state, x0), None
+
+    in_tiles.defjvp(functools.partial(jax.jvp, descend))  # Tiles lose the function's custom derivative rules.
+    return jax.jit(in_tiles)
 
 
 def _with_history(

@@ -6,10 +6,10 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._tracing.trees import is_array, is_traced
+from gdjax._tracing.types import ArrayTree
 
 
 def is_numbers(value: object) -> bool:

@@ -10,11 +10,11 @@ from typing import TypeGuard, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._inputs.arrays import as_array, is_numbers, with_arrays
 from gdjax._tracing.trees import Leaves, Swept, example, is_array, is_key, is_traced, map_arrays, values_of
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 Settings = dict[str, dict[str, np.ndarray]]  # For each axis, all values along it by name: arrays, labels or pytrees.

@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree, PRNGKey
 from jax import Array, lax
 
 from gdjax._inputs import checks
 from gdjax._inputs.arrays import with_arrays, with_dicts
 from gdjax._inputs.axes import Over
 from gdjax._tracing.trees import example, is_array, is_key, node, static
+from gdjax._tracing.types import ArrayTree
 
 _SHUFFLE_ROUNDS = 24
 
@@ -71,7 +71,7 @@ class Window:
 Stream = Keys | Minibatches | Window
 
 
-def minibatches(data: object, size: int, key: PRNGKey | Over) -> Minibatches:
+def minibatches(data: object, size: int, key: Array | Over) -> Minibatches:
     """Inside `args`: hand `fun` a batch of `data` at each step, reshuffled each epoch.
 
     The reported loss is the mean of `fun` over one epoch's batches, and rules are judged once an epoch.
@@ -90,7 +90,7 @@ def minibatches(data: object, size: int, key: PRNGKey | Over) -> Minibatches:
     return Minibatches(arrays, _checked_key(key), min(size, *lengths))
 
 
-def keys(key: PRNGKey | Over) -> Keys:
+def keys(key: Array | Over) -> Keys:
     """Inside `args`: hand `fun` a fresh PRNG key at every step.
 
     Args:
@@ -103,7 +103,7 @@ def is_stream(value: object) -> bool:
     return isinstance(value, Stream)
 
 
-def _checked_key(key: PRNGKey | Over) -> Array:
+def _checked_key(key: Array | Over) -> Array:
     if not isinstance(key, Over):
         is_raw = is_array(key) and key.dtype == np.uint32 and key.shape == (2,)
         if not is_raw and not (is_key(key) and key.ndim == 0):

@@ -10,7 +10,6 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._inputs import models
@@ -32,6 +31,7 @@ from gdjax._tracing.trees import (
     values_of,
     with_values,
 )
+from gdjax._tracing.types import ArrayTree
 
 _LARGEST_TO_PACK = 2**14  # Copying a larger leaf in and out of a pack would cost more than its own kernels do.
 

@@ -6,11 +6,11 @@ from typing import TypeAlias, TypeGuard, cast
 
 import jax
 import numpy as np
-from chex import ArrayTree
 from jax.tree_util import PyTreeDef
 
 from gdjax._inputs.arrays import as_array, with_arrays, with_dicts
 from gdjax._tracing.trees import is_array, is_key
+from gdjax._tracing.types import ArrayTree
 
 Item: TypeAlias = ArrayTree
 Kind = tuple[tuple[tuple[int, ...], np.dtype], ...]

@@ -10,8 +10,10 @@ from typing import NamedTuple, cast
 import jax
 from jax import Array, ShapeDtypeStruct
 from jax.extend.core import Jaxpr
+from jax.tree_util import PyTreeDef
 
 from gdjax._lowering import window, xla_options
+from gdjax._lowering.interpreted import Interpreted
 from gdjax._lowering.one_kernel import as_one_kernel
 from gdjax._lowering.profile import Profile
 from gdjax._lowering.segments import Remembering, Target
@@ -28,6 +30,7 @@ from gdjax._tracing.trees import Leaves, byte_count, example
 
 CACHED_PROBLEMS = 32
 _SHORT_STEP = 100
+_BLANK_WORK = 2**22
 _INTERPRETED_STEP, _INTERPRETED_END = 2**16, 2**25  # The numbers that NumPy may compute at each step, and once a run.
 
 _Key = tuple[Stage, Strategy, jax.Device]
@@ -57,6 +60,17 @@ class Progress(NamedTuple):
     loss: Array
 
 
+class _InNumPy(NamedTuple):
+    program: Interpreted
+    out_tree: PyTreeDef
+
+    def __call__(self, inputs: Leaves, _donated: Collection[int]) -> object:
+        return self.out_tree.unflatten(self.program(inputs))
+
+
+_Program = Future[jax.stages.Compiled] | Staged | _InNumPy
+
+
 class Programs:
     """One solver's stages, compiled for each strategy and device that asks for them.
 
@@ -66,7 +80,7 @@ class Programs:
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self._compiled: dict[_Key, Future[jax.stages.Compiled] | Staged] = {}
+        self._compiled: dict[_Key, _Program] = {}
         self._variants: dict[Signature, Programs] = {}
         self._remembering = Remembering()
         # Only leaves go in as arguments, since JAX's own caches would keep the solver's programs alive.
@@ -80,11 +94,14 @@ class Programs:
         solver = fill(*leaves)
         self._has_batches, recorder = solver.cadence.batches > 0, solver.problem.recorder
         step = jax.make_jaxpr(lambda leaves, state: fill(*leaves).step(state)[0])(leaves, self.state)
+        has_streams = bool(solver.problem.objective.streams)
         differs = [True] * len(signature.per_lane) + [False] * len(signature.shared)
         differs += [leaf is not self.state.step for leaf in jax.tree.leaves(self.state)]
         self.profile = replace(
             Profile.of(step, differs),
             calls_host=any(program.calls_host for program in programs_in(solver)),
+            is_plain=not Interpreted(step).foreign and not has_streams,
+            searches=solver.problem.optimizer.traits.searches,
             row_bytes=byte_count(self.row),
             params_bytes=byte_count(signature.x0),
             has_metrics=recorder is not None and recorder.metrics is not None,
@@ -158,9 +175,9 @@ class Programs:
         """A callback may raise, and the state must outlive that."""
         return stage in CHANGES_STATE and not self.profile.calls_host
 
-    def _start(
-        self, stage: Stage, plan: Strategy, device: jax.Device, pool: Executor
-    ) -> Future[jax.stages.Compiled] | Staged:
+    def _start(self, stage: Stage, plan: Strategy, device: jax.Device, pool: Executor) -> _Program:
+        if (brief := self._in_numpy(stage, plan, device)) is not None:
+            return brief
         # A review is many times as long as a step, and XLA compiles a long program far sooner as separate kernels.
         if stage == "review" or (stage == "quick_review" and self.profile.equations > _SHORT_STEP):
             plan = replace(plan, one_kernel=False)
@@ -172,6 +189,17 @@ class Programs:
             staged.start(pool)
             return staged
         return pool.submit(traced.lower().compile, cast(dict[str, str | bool], options(traced.jaxpr.jaxpr, False)))
+
+    def _in_numpy(self, stage: Stage, plan: Strategy, device: jax.Device) -> _InNumPy | None:
+        """The stage, if it is too brief to repay compiling. A start on batches may not evaluate anything."""
+        is_blank = stage == "begin" and self._has_batches and device.platform == "cpu" and not plan.outlines_metrics
+        if stage == "advance" or not (is_blank or (plan.brief_ends and self.profile.is_plain)):
+            return None
+        traced = self.trace(stage, plan.plain(), device)
+        program = Interpreted(traced.jaxpr)
+        return (
+            None if is_blank and (program.foreign or program.work > _BLANK_WORK) else _InNumPy(program, traced.out_tree)
+        )
 
     def _options(
         self, stage: Stage, plan: Strategy, device: jax.Device

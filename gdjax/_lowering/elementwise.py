@@ -25,13 +25,14 @@ from gdjax._tracing.trees import Leaves, widened
 T = TypeVar("T")
 
 _LONGEST_CHAIN = 48
+_LIBRARY_SUM = 4096  # Unless told otherwise, XLA hands a sum of so many numbers to a library that is slow along lanes.
 
 
 class LanesLast:
     """Like `jax.vmap(fun, in_axes=-1, out_axes=-1)`. Make it outside the loop, with the arrays that lanes share."""
 
-    def __init__(self, shared: Leaves, width: int) -> None:
-        self.width = width
+    def __init__(self, shared: Leaves, width: int, avoids_library: bool) -> None:
+        self.width, self.avoids_library = width, avoids_library
         self.transposes = products.transposes(shared)
         self._chains: dict[int, tuple[int, Array]] = {}  # By id. Each entry keeps its array, and so the id, alive.
 
@@ -235,7 +236,9 @@ class LanesLast:
                 low, high = (lax.slice_in_dim(array, at, at + length // 2, axis=axis) for at in (0, length // 2))
                 leftovers += [lax.index_in_dim(array, length - 1, axis, keepdims=False)] if length % 2 else []
                 array = low + high
-            array = functools.reduce(lax.add, leftovers, lax.reduce_sum(array, (axis,)))
+            is_written_out = self.avoids_library and array.size >= _LIBRARY_SUM
+            terms = jnp.unstack(array, axis=axis) if is_written_out else [lax.reduce_sum(array, (axis,))]
+            array = functools.reduce(lax.add, [*terms, *leftovers])
         return array.astype(dtype)
 
     def _spread(self, value: Value) -> Array:

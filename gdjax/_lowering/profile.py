@@ -29,6 +29,8 @@ class Profile:
     has_convolution: bool = False
     has_loop: bool = False  # Whether it holds a loop of unknown length, so that `work` is only a floor.
     calls_host: bool = False  # Whether any of the user's functions has a callback.
+    is_plain: bool = False  # Whether NumPy has all its operations.
+    searches: bool = False  # Whether it searches along lines, so that the run takes few steps.
     params_bytes: int = 0
     has_metrics: bool = False
     sync_period: int | None = None  # As in the solver's `Cadence`.

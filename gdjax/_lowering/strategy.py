@@ -18,6 +18,7 @@ _LARGE_PRODUCT = 2**22  # A network's larger products and convolutions only get 
 _NARROW_LAYER = 64  # Layers up to this wide are quicker with the rows of the batch last.
 _GPU_WORK = 2**31  # This many operations keep a GPU busy, and more lanes than that only make a step slower.
 _BRIEF_WORK = 2**21  # Unoptimised code does this many operations in a few milliseconds.
+_BRIEF_STEP = 2**15  # It takes 10,000 steps of this many in about the time that optimising them would.
 _CALL_WORK = 2**30  # This many operations of one lane repay a call, so its history needs no more rows.
 _HISTORY_BYTES = 2**22  # One call on a CPU may hold this much history.
 _WINDOW_STEPS, _BLOCK_STEPS = 1024, 32
@@ -45,7 +46,9 @@ class Strategy:
     rows: int = 0  # The rows of history that one call can return.
     on_gpu: bool = False  # Then tiles narrow as lanes end, and a sum may round differently each time.
     fills_cores: bool = False  # Whether each core has lanes of its own, so that XLA need not spread an operation.
+    is_inlined: bool = False  # Whether it is part of the caller's program, which has XLA's default options.
     brief_ends: bool = False  # Whether the first and last stage are too short to repay optimised code.
+    brief_steps: bool = False  # The same for the steps.
     outlines_loss: bool = False  # Whether the host sequences the steps, through `staged`, and compiles the loss once.
     outlines_metrics: bool = False  # The same for the rows of history, and the metrics.
 
@@ -65,6 +68,10 @@ class Strategy:
         fits = (width for width in range(self.pass_width or self.width, self.width) if self.width % width == 0)
         width = next(fits, self.width)
         return replace(self, width=width, tiles=self.capacity // width)
+
+    def plain(self) -> "Strategy":
+        """The same lanes under one `jax.vmap`, which is the quickest to trace."""
+        return Strategy(self.capacity, rows=self.rows)
 
     def can_give_way_to(self, known: "Strategy") -> bool:
         """Whether a plan that is compiled already is as good, but for lanes that fill its tiles less evenly."""
@@ -96,7 +103,10 @@ def choose(profile: Profile, lanes: int, platform: str, workers: int, free_bytes
     history_bytes = _HISTORY_BYTES if platform == "cpu" else min(free_bytes // 16, 2**29)
     rows = profile.row_bytes and min(max(history_bytes // (profile.row_bytes * strategy.capacity), 2), most_rows)
     is_brief = platform == "cpu" and lanes * profile.work * max(epoch, 1) <= _BRIEF_WORK
-    return replace(strategy, rows=rows, fills_cores=lanes >= workers, brief_ends=is_brief)
+    is_one_fit = lanes == 1 and profile.searches and profile.work <= _BRIEF_STEP
+    return replace(
+        strategy, rows=rows, fills_cores=lanes >= workers, brief_ends=is_brief, brief_steps=is_brief and is_one_fit
+    )
 
 
 def _staged_if_slow(profile: Profile, plan: Strategy) -> Strategy:

@@ -46,7 +46,7 @@ class Tile:
         self.definition, self.shared, self.plan = definition, shared, plan
         self.solver = definition.fill(per_lane, shared)  # Only its static parts may be read.
         self.cadence, self.recorder = self.solver.cadence, self.solver.problem.recorder
-        self.lanes_last = LanesLast(shared, plan.width) if plan.elementwise else None
+        self.lanes_last = LanesLast(shared, plan.width, plan.is_inlined) if plan.elementwise else None
         self.rules = plan.rewrites
         if plan.rewrites and plan.library and not (plan.elementwise or plan.outlines_loss):
             self.rules += (partial(products.vector_first, products.transposes(shared)),)
@@ -193,6 +193,10 @@ class Tile:
                 state = self._each(
                     partial(masking.step, repeats=not plan.on_gpu), state, state.running & (state.step < own_ends)
                 )
+            if (
+                plan.is_inlined
+            ):  # XLA would make this loop one slow function, unless it holds a sort. `now` is the less.
+                now = lax.sort(jnp.stack([now, end]))[0]
             carry = now if is_lone else now + 1, state, rows
             return carry if rows is None else (carry[0], state, self._write(rows, self._row(state), clock(carry)))
 

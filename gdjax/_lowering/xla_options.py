@@ -48,12 +48,15 @@ def for_cpu(stage: str, plan: Strategy, has_minibatches: bool, program: Jaxpr, i
         "xla_backend_optimization_level": _level(stage, plan),
         "xla_disable_hlo_passes": ",".join(name for name, is_skipped in skipped.items() if is_skipped),
     }
-    if stage != "advance" and jax.__version_info__ < (0, 11):  # The older emitters compile in two thirds of the time.
+    # The older emitters compile in two thirds of the time.
+    if (stage != "advance" or plan.brief_steps) and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 
 def _level(stage: str, plan: Strategy) -> int:
+    if plan.brief_steps:
+        return 0
     if plan.brief_ends and (stage in ("begin", "finish") or (stage != "advance" and plan.capacity == 1)):
         return 0
     # For these, a higher level only compiles longer.

@@ -2,29 +2,44 @@
 
 import math
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gdjax._results.outcome import Row
+from gdjax._solver.status import Cause
 from gdjax._tracing.trees import is_array, is_key
+from gdjax._tracing.types import AnyArray
 from gdjax._verdict.finding import Shape
+from gdjax._verdict.newton import MOST_DENSE
 
 _FAR_WORSE = "The loss ended far worse than it began: the learning rate is too large, so try a smaller one."
 _SPENT = "The schedule's rate is too small here to move the parameters, so more steps help only with a longer schedule."
+_RUNAWAY = "Bound or penalise that parameter, or try another start."
+_ROUNDED_AWAY = "The updates are too small for {}, which rounds them away: keep the parameters in float32."
 _DECAY = (
     "The optimizer's weight decay holds the parameters away from the minimum of fun. "
     "To have the penalty judged too, add it to fun instead."
 )
 
 
+def was_trained(result: Row) -> bool:
+    """Whether the run is that of a model, which its user trains for a number of steps and not to a minimum."""
+    is_large = result.params is None or sum(leaf.size for leaf in _floats(result)) > MOST_DENSE
+    has_batches = result.evidence.batches is not None
+    return result.cause == Cause.BUDGET and (is_large or has_batches) and not result.evidence.searches
+
+
 def on_budget(result: Row) -> str:
     evidence = result.evidence
     if _rise(result, evidence.start_loss) > 1:
         return _FAR_WORSE
-    if not result.goal.rules:
+    if _is_rounded_away(result):
+        return _ROUNDED_AWAY.format(_precision(result).dtype)
+    if not result.goal.rules or was_trained(result):
         return ""
+    if evidence.shape == Shape.RUNAWAY:
+        return _RUNAWAY
     if evidence.searches:
         return "Raise max_steps and pass resume=result."
     if evidence.is_spent:
@@ -34,10 +49,10 @@ def on_budget(result: Row) -> str:
         return _DECAY
     if evidence.batches is None and _rise(result, evidence.start_loss) > 0:  # A first batch may have been an easy one.
         return "The loss ended worse than it began: try a smaller learning rate."
-    if evidence.is_noisy and evidence.has_schedule:
-        return "If the loss still falls, give more steps and a longer schedule."
+    if evidence.is_noisy and not evidence.has_schedule:
+        return "Only a decaying rate gets below the noise."
     if evidence.is_noisy:
-        return "If the loss still falls, resume with a larger max_steps. Only a decaying rate gets below the noise."
+        return ""
     if _rise(result, evidence.previous_loss) > 16 * _precision(result).eps:
         return "The last step made the loss worse: a smaller or decaying learning rate may let the run settle."
     if evidence.stride == 0 and result.steps:
@@ -55,6 +70,8 @@ def on_stall(result: Row) -> str:
     is_moving, promised = stride > max(1e-3, 16 * eps) * size, stride * slope  # A step's gain, to first order.
     if _rise(result, evidence.start_loss) > 1:
         return _FAR_WORSE
+    if shape == Shape.RUNAWAY:
+        return _RUNAWAY
     if slope == 0 or shape in (Shape.SADDLE, Shape.MAXIMUM, Shape.PLATEAU):
         return "Descent cannot get further from here: try another start."
     if loss > float(info.max) / 1e3:
@@ -63,6 +80,8 @@ def on_stall(result: Row) -> str:
         return _SPENT
     if evidence.decays:
         return _DECAY
+    if _is_rounded_away(result):
+        return _ROUNDED_AWAY.format(info.dtype)
     if shape == Shape.UNRESOLVED:
         return f"Centre and scale the data, or drop parameters that nearly repeat others{wider}."
     if evidence.searches and not changes:
@@ -86,7 +105,13 @@ def on_stall(result: Row) -> str:
     )
 
 
-def _rise(result: Row, since: chex.Array | None) -> float:
+def _is_rounded_away(result: Row) -> bool:
+    is_still = result.evidence.stride == 0 and result.steps > 0 and result.grad_norm > 0
+    has_other_cause = result.evidence.decays or result.evidence.has_schedule or result.evidence.searches
+    return bool(is_still and not has_other_cause) and _precision(result).bits < 32
+
+
+def _rise(result: Row, since: AnyArray | None) -> float:
     """How much worse the last loss is than an earlier one, relative to that."""
     last = float(result.evidence.last_loss)
     earlier = last if since is None else float(since)

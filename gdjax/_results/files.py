@@ -5,7 +5,6 @@ from typing import TypedDict, cast
 
 import jax
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._inputs.axes import Settings
 from gdjax._results import format_1, format_2, pieces, ragged, storage
@@ -15,6 +14,7 @@ from gdjax._results.pieces import Checkpoint
 from gdjax._results.ragged import Ragged
 from gdjax._solver.evidence import Evidence
 from gdjax._solver.history import History, Log
+from gdjax._tracing.types import ArrayTree
 
 
 class _Content(TypedDict):

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax._results import advice
@@ -55,14 +56,15 @@ _FIXED = {
 
 _SHAPES = {
     Shape.SLOPE: "the loss still descends here",
-    Shape.UNRESOLVED: "the curvature here is too ill-conditioned, or not finite, to tell whether this is a minimum",
+    Shape.UNRESOLVED: "the curvature here is too ill-conditioned, noisy or large to tell whether this is a minimum",
     Shape.SADDLE: "this is a saddle point",
     Shape.MAXIMUM: "this is a maximum",
     Shape.PLATEAU: "this is a dead plateau, on which some parameters have no gradient",
 }
 
 
-def explain(result: Row) -> str:
+def explain(result: Row, advises: bool = True) -> str:
+    """Unless it `advises`, a run that came to no verdict gets only the facts."""
     cause = Cause(int(result.cause))
     if cause in (Cause.BAD_LOSS, Cause.BAD_GRADIENT) and result.evidence.nan_in_args:
         return _NAN_IN_ARGS.format("loss" if cause == Cause.BAD_LOSS else "gradient")
@@ -70,13 +72,17 @@ def explain(result: Row) -> str:
         return _BAD_ITEM.format(item)
     if cause in _FIXED:
         return _FIXED[cause]
-    if cause == Cause.BUDGET:
-        return f"The budget of {steps(result)} ran out{_measures(result, ': ')}. {advice.on_budget(result)}".strip()
-    if cause == Cause.REPEAT:
-        return f"Nothing changes any more{_measures(result, ', and ')}{_finding(result)}. {advice.on_stall(result)}"
     fired = _measures(result, "", only_fired=True)
-    if cause == Cause.RULE_STALLED:
-        return f"{fired or 'The rule fired'}{_finding(result)}. {advice.on_stall(result)}"
+    if cause == Cause.BUDGET:
+        facts = f"The budget of {steps(result)} ran out{_measures(result, ': ')}"
+        if advice.was_trained(result) and result.goal.rules in ((), ("at_minimum",)):
+            facts = f"The run took its {steps(result)}"
+        elif result.evidence.shape == Shape.RUNAWAY:
+            facts += _finding(result)
+        return f"{facts}. {advice.on_budget(result) if advises else ''}".strip()
+    if cause in (Cause.REPEAT, Cause.RULE_STALLED):
+        facts = f"Nothing changes any more{_measures(result, ', and ')}" if cause == Cause.REPEAT else fired
+        return f"{facts or 'The rule fired'}{_finding(result)}. {advice.on_stall(result) if advises else ''}".strip()
     if cause == Cause.RULE_CONVERGED and not fired and "at_minimum" in result.goal.rules:
         kind, error = "maximum" if result.goal.maximized else "minimum", float(result.evidence.error or 0)
         return f"This is a local {kind}, to {f'a relative error of about {error:.1g}' if error else 'within rounding'}."
@@ -90,9 +96,23 @@ def _finding(result: Row) -> str:
     if shape == Shape.BOWL:
         error = float(result.evidence.error or 0)
         return f", but a parameter is {f'{error:.2g} of its size' if error < 1 else 'far'} from the {goal}"
+    if shape == Shape.RUNAWAY:
+        return f", and there is no {goal} this way: {_runaway(result)} runs away, while the loss levels off"
     if result.goal.maximized and shape in (Shape.SLOPE, Shape.MAXIMUM):
         return ", but the value still rises here" if shape == Shape.SLOPE else ", but this is a minimum"
     return f", but {_SHAPES[shape]}" if shape else ""
+
+
+def _runaway(result: Row) -> str:
+    """The last review kept the parameter's value. It may have moved a little since, so the nearest one is named."""
+    value, nearest = float(result.evidence.runaway or 0), []
+    for path, leaf in jax.tree.leaves_with_path(result.params):
+        if is_array(leaf) and leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating):
+            entries = np.asarray(leaf).astype(float)
+            at = np.unravel_index(np.abs(entries - value).argmin(), entries.shape)
+            name = f"params{jax.tree_util.keystr(path)}{list(map(int, at)) or ''}"
+            nearest.append((abs(entries[at] - value), f"{name}, now {entries[at]:.3g},"))
+    return min(nearest)[1] if nearest else "a parameter"
 
 
 def describe(result: Row) -> str:

@@ -10,7 +10,6 @@ from typing import Generic, NamedTuple, Self, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._inputs.axes import Settings
 from gdjax._results import curves, ragged
@@ -20,6 +19,7 @@ from gdjax._solver.evidence import Evidence
 from gdjax._solver.history import History
 from gdjax._solver.status import STATUS_OF, WAS_CUT_SHORT, Status
 from gdjax._tracing.trees import Leaves, Structure, is_array, is_traced, partition
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 _Static = tuple[Structure[dict[str, object]], tuple[tuple[str, tuple[str, ...]], ...]]

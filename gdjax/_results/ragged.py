@@ -5,9 +5,9 @@ from typing import TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._tracing.trees import LARGE_RUN, is_array, is_key, map_arrays, node
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ from enum import Enum
 from typing import TYPE_CHECKING, SupportsFloat, cast, overload
 
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._inputs.axes import as_label, is_labels
 from gdjax._results import analysis, files, joining, messages, picking, pieces, ragged, settings, summary, tables
 from gdjax._results.outcome import Table
 from gdjax._results.result import Result
 from gdjax._tracing.trees import is_traced
+from gdjax._tracing.types import ArrayTree
 
 if TYPE_CHECKING:
     from pandas import DataFrame

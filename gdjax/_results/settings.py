@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar, cast
 
 import numpy as np
-from chex import ArrayTree
 
 from gdjax._inputs.axes import DATA_ROLES, is_labels, is_plain, is_scalars, seed_axes
 from gdjax._results.medians import Medians, median_by_group
 from gdjax._results.messages import describe_setting
 from gdjax._results.outcome import Table
 from gdjax._tracing.trees import map_arrays
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 

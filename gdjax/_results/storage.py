@@ -15,7 +15,6 @@ from typing import BinaryIO, TypeAlias, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._inputs.axes import as_label
@@ -23,6 +22,7 @@ from gdjax._results.arrays import ArrayReader, ArrayWriter, Entry
 from gdjax._results.blobs import Blobs, sync_folder
 from gdjax._results.ragged import Ragged, are_alike
 from gdjax._tracing.trees import is_array, is_key
+from gdjax._tracing.types import ArrayTree
 
 VERSION = 3
 _Json: TypeAlias = "bool | int | float | str | list[_Json] | dict[str, _Json] | None"

@@ -6,7 +6,7 @@ from html import escape
 import numpy as np
 
 from gdjax._inputs.axes import is_labels
-from gdjax._results import analysis, picking, settings
+from gdjax._results import advice, analysis, picking, settings
 from gdjax._results.medians import Medians
 from gdjax._results.messages import brief, explain, steps
 from gdjax._results.outcome import Table
@@ -49,7 +49,7 @@ def _rows(runs: Table) -> list[tuple[str, str]]:
     status = ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status])
     if poor := np.count_nonzero(analysis.far_worse(runs)):
         status = status.replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)")
-    rows, notes, seeds = [("status", status)], _why_none_converged(runs), settings.seeds(runs)
+    rows, notes, seeds = [("status", status)], list[str](), settings.seeds(runs)
     scores = analysis.without_pruned(runs, analysis.scores(runs))
     found, quickest = (settings.medians(runs, costs, seeds) for costs in (scores, analysis.costs(runs, "steps")))
     has_winner = bool((found.median < np.inf).any())
@@ -62,6 +62,7 @@ def _rows(runs: Table) -> list[tuple[str, str]]:
     for rate in settings.rates(runs)[:3]:
         rows += _diverged(runs, rate)
         notes += _grid_advice(runs, rate, found, quickest, seeds) if has_winner else []
+    notes = _why_none_converged(runs, advises=not notes) + notes  # What the grid shows outweighs one run's advice.
     if (repeats := settings.repeats(runs)) != seeds and len(repeats) < len(runs.settings) and has_winner:
         rows.append(("median", _median(runs, settings.medians(runs, scores, repeats), repeats).removeprefix("median ")))
     return rows + [("note", note) for note in notes + (_runner_up(runs, found, seeds) if seeds else [])]
@@ -145,7 +146,7 @@ def _grid_advice(runs: Table, rate: str, found: Medians, quickest: Medians, seed
     )
 
 
-def _why_none_converged(runs: Table) -> list[str]:
+def _why_none_converged(runs: Table, advises: bool) -> list[str]:
     if runs.converged.any():
         return []
     if (runs.status == Status.INVALID_START).all():
@@ -156,4 +157,6 @@ def _why_none_converged(runs: Table) -> list[str]:
     best = picking.numbered(runs, np.lexsort((analysis.scores(runs, "loss").ravel(), scores.ravel()))[0])
     if not runs.goal.rules or Cause(int(best.cause)) in (Cause.RUNNING, Cause.RULE_STOPPED):
         return []
-    return [f"Nothing converged. Of the best run: {explain(best)}"]
+    if advice.was_trained(best):
+        return [remedy] if advises and (remedy := advice.on_budget(best)) else []
+    return [f"Nothing converged. Of the best run: {explain(best, advises)}"]

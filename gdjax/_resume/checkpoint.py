@@ -1,9 +1,10 @@
 """Taking the checkpoints of a call."""
 
 import collections
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -13,26 +14,47 @@ from gdjax._build.pruning import Halving
 from gdjax._engine.batch import in_lane_order
 from gdjax._engine.part import Part
 from gdjax._inputs.axes import Grid
-from gdjax._results.pieces import CallRecord, Checkpoint, Piece
+from gdjax._results.outcome import Later
+from gdjax._results.pieces import CallRecord, Checkpoint, Piece, Values
 from gdjax._resume import call_record
 from gdjax._solver.problem import Problem
 from gdjax._solver.response import Responses
 from gdjax._tracing.program import programs_in
-from gdjax._tracing.trees import Swept, partition
+from gdjax._tracing.trees import Swept, byte_count, is_array, is_key, map_arrays, partition
+
+_SMALL_DATA = 2**16  # Copying so many bytes is quicker than describing a call, which most results never need.
+
+
+class _Description(NamedTuple):
+    calls: list[CallRecord]  # One for each optimizer.
+    values: Callable[[np.ndarray], Values]  # For some lanes.
 
 
 class Keeper:
     def __init__(self, job: Job, platform: str, prune: Halving | None) -> None:
         self.job, self.prune = job, prune
-        self.calls = call_record.describe(job, platform)
-        self.values = call_record.values(job)
         self.responders = [Responder(solver.problem, job.grid) for solver in job.solvers]
+        given = job.solvers, job.arguments
+        arrays = [leaf for leaf in jax.tree.leaves(given) if is_array(leaf) and not isinstance(leaf, Swept)]
+        if is_small := byte_count(arrays) <= _SMALL_DATA and job.problem.objective.window is None:
+            solvers, arguments = map_arrays(_copy, given)  # The user may edit or delete an array after the call.
+            job = replace(job, solvers=solvers, arguments=arguments, solvers_for=lambda _: [])
+        self._description = Later(functools.partial(_describe, job, platform, jax.enable_x64.value))
+        if not is_small:
+            self._description.get()
+
+    @property
+    def calls(self) -> list[CallRecord]:
+        return self._description.get().calls
+
+    def values(self, lanes: np.ndarray) -> Values:
+        return self._description.get().values(lanes)
 
     def capture(self, parts: list[Part]) -> Callable[[], Checkpoint]:
-        """The function that is returned puts the states in order, and holds none of the call's data."""
-        values, responders, prune = self.values, self.responders, self.prune
+        """The function that is returned puts the states in order, and holds none of the call's large data."""
+        description, responders, prune = self._description, self.responders, self.prune
         has_cut = prune and max(part.step.max() for part in parts) >= prune.first
-        calls = [call | {"prune": prune.describe() if prune and has_cut else ""} for call in self.calls]
+        cuts: CallRecord = {"prune": prune.describe() if prune and has_cut else ""}
         kinds: dict[Hashable, list[Part]] = collections.defaultdict(list)
         for part in parts:  # A large part is a piece by itself, so that it is not copied.
             kind = part.solver, *part.state, self.job.loader_of(part.lanes[:1])[0]
@@ -44,12 +66,22 @@ class Keeper:
             pairs = [(part.lanes, part.state) for part in alike]
             runs, state = pairs[0] if is_in_order else in_lane_order(pairs)
             items = [part.items for part in alike if part.items is not None]
-            call: CallRecord = calls[first.solver] | ({"items": max(items, key=len)} if items else {})
+            calls, values = description.get()
+            call = calls[first.solver] | cuts | ({"items": max(items, key=len)} if items else {})
             responses = responders[first.solver](replace(first, lanes=runs, state=state))
             saved = cast(dict[str, list[np.ndarray]], state)
             return Piece(call=call, runs=runs, values=values(runs), state=saved, responses=responses)
 
         return lambda: Checkpoint(pieces=list(map(piece, kinds.values())), is_part=False)
+
+
+def _describe(job: Job, platform: str, x64: bool) -> _Description:
+    with jax.enable_x64(x64):
+        return _Description(call_record.describe(job, platform), call_record.values(job))
+
+
+def _copy(leaf: jax.Array) -> object:
+    return leaf if isinstance(leaf, Swept | np.generic) or is_key(leaf) else np.array(leaf)
 
 
 class Responder:

@@ -6,13 +6,13 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._solver.rules import Builtin, Check, Point, Rule
 from gdjax._solver.status import Cause, Status
 from gdjax._tracing.norms import norm, norm_within
 from gdjax._tracing.trees import node, select, static, widened
+from gdjax._tracing.types import ArrayTree
 from gdjax._verdict.finding import Finding, Tolerances
 
 _SLACK = 1000  # A change rule's run has converged if at most this many of its thresholds are left.

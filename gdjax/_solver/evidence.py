@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from chex import Array
+
+from gdjax._tracing.types import AnyArray as Array
 
 
 class Reading(NamedTuple):
@@ -26,11 +27,12 @@ class Evidence(NamedTuple):
     shape: Array | None = None  # What the last review found.
     error: Array | None = None
     gain: Array | None = None
+    runaway: Array | None = None  # The value of the parameter that runs away.
     is_spent: Array | None = None  # Whether the schedule no longer moves the parameters.
     is_noisy: Array | None = None
     has_schedule: Array | None = None
     searches: Array | None = None
-    decays: Array | None = None  # Whether the optimizer moves the parameters where there is no gradient.
+    decays: Array | None = None  # Whether weight decay holds the parameters where they are.
     nan_in_args: Array | None = None
     batches: Array | None = None  # The loss is the mean over so many batches or items,
     first_item: Array | None = None  # from this item of a stream on.

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import Array, ArrayTree
 
 from gdjax._inputs import checks
 from gdjax._tracing.trees import Leaves, by_path, node
+from gdjax._tracing.types import AnyArray as Array
+from gdjax._tracing.types import ArrayTree
 
 _TAKEN = ("", "loss", "grad_norm", "steps", "step", "status", "converged")
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, Self, cast
 
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._tracing.program import Program
 from gdjax._tracing.trees import Leaves, node, static
+from gdjax._tracing.types import ArrayTree
 
 Value = tuple[Array, tuple[Leaves, Leaves]]  # The loss, the leaves of `aux`, and the next model state.
 

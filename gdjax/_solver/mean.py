@@ -4,10 +4,10 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array, ShapeDtypeStruct
 
 from gdjax._tracing.trees import cast_like, widened
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 

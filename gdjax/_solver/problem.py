@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._solver.history import History
@@ -15,7 +14,8 @@ from gdjax._solver.rules import Point, Rule
 from gdjax._solver.run import Run
 from gdjax._solver.status import Cause
 from gdjax._tracing.norms import all_finite, norm
-from gdjax._tracing.trees import Leaves, cast_like, node
+from gdjax._tracing.trees import Leaves, cast_like, node, widened
+from gdjax._tracing.types import ArrayTree
 
 
 @node
@@ -61,9 +61,7 @@ class Problem:
         return self.apply_updates(point.params, updates), updates, opt_state
 
     def apply_updates(self, params: Leaves, updates: Leaves) -> Leaves:
-        # As in optax, an update of a wider type is added in that type, and only the sum is rounded.
-        pairs = zip(params, updates, strict=True)
-        return self.objective.project([(x.astype(update.dtype) + update).astype(x.dtype) for x, update in pairs])
+        return self.objective.project(list(map(_added, params, updates)))
 
     def unmended(self, point: Evaluation) -> Evaluation:
         """`point` without the values that are not finite and that the optimizer may mend."""
@@ -97,3 +95,13 @@ class Problem:
             return None
         view = self.view(point)
         return self.recorder.row(point.place, view.loss, norm(view.grad), is_wanted)
+
+
+def _added(x: Array, update: Array) -> Array:
+    """As in optax, an update of a wider type is added in that type, and only the sum is rounded."""
+    total = x.astype(widened(update.dtype)) + update.astype(widened(update.dtype))
+    if (
+        widened(x.dtype) != x.dtype
+    ):  # XLA may skip a rounding to half precision, and evaluate a point that is never held.
+        total = lax.reduce_precision(total, jnp.finfo(total.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return total.astype(x.dtype)

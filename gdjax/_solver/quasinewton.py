@@ -5,12 +5,12 @@ from typing import NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
 import optax
-from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._solver.linesearch import PATIENCE, Guard, first_rate, loss_scale
 from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import as_real_vector, select
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 

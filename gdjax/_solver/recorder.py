@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
@@ -13,6 +12,7 @@ from gdjax._solver.objective import Place
 from gdjax._solver.whole_data import WholeData
 from gdjax._tracing.norms import all_finite
 from gdjax._tracing.trees import Leaves, node, static
+from gdjax._tracing.types import ArrayTree
 
 
 @node

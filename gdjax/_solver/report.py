@@ -5,7 +5,6 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._solver import rules
@@ -19,6 +18,7 @@ from gdjax._solver.solver import Answer, Solver
 from gdjax._solver.status import Cause
 from gdjax._tracing.norms import norm
 from gdjax._tracing.trees import Leaves, zeros_like
+from gdjax._tracing.types import ArrayTree
 
 
 class Report(NamedTuple):
@@ -120,10 +120,13 @@ def answer_at(problem: Problem, run: Run, last: Evaluation) -> Answer:
 
 
 def _decays(problem: Problem, run: Run, last: Evaluation) -> Array:
-    counters, state = problem.optimizer.traits.counters, problem.optimizer.init(last.params)
-    state = [run.opt_state[i] if i in counters else leaf for i, leaf in enumerate(state)]
-    updates, _ = problem.optimizer.update(problem.objective, last._replace(grad=zeros_like(last.grad)), state)
-    return norm(updates, 1) > 0
+    """Whether weight decay balances the gradient: the next update is then shorter than that of the decay alone."""
+    optimizer = problem.optimizer
+    fresh = [
+        run.opt_state[i] if i in optimizer.traits.counters else x for i, x in enumerate(optimizer.init(last.params))
+    ]
+    decay, _ = optimizer.update(problem.objective, last._replace(grad=zeros_like(last.grad)), fresh)
+    return norm(optimizer.update(problem.objective, last, run.opt_state)[0], 1) < norm(decay, 1)
 
 
 def _first_row(problem: Problem, run: Run) -> tuple[Array, Array] | None:

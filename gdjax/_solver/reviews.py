@@ -20,7 +20,7 @@ from gdjax._solver.status import Cause
 from gdjax._tracing.trees import Leaves, as_real_vector, node, select, static
 from gdjax._verdict import minimum
 from gdjax._verdict.finding import Shape, Tolerances
-from gdjax._verdict.landscape import Landscape
+from gdjax._verdict.landscape import Landscape, Site
 
 _LATER_STEPS = (0, 1, 1000, 1_000_000)  # A parameter is frozen if the optimizer would not move it this much later.
 
@@ -29,6 +29,7 @@ class _LastReview(NamedTuple):
     review_shape: Array
     review_error: Array
     review_gain: Array
+    review_runaway: Array
     next_review: Array  # Until this step, only a sign from the rule itself leads to another.
 
 
@@ -43,7 +44,7 @@ class Reviewed(Wrapper[_LastReview]):
 
     def start(self, state: State) -> _LastReview:
         unknown = jnp.full_like(state.run.start_grad_norm, jnp.inf)
-        return _LastReview(jnp.int32(Shape.UNCHECKED), unknown, jnp.zeros_like(unknown), jnp.int32(0))
+        return _LastReview(jnp.int32(Shape.UNCHECKED), unknown, jnp.zeros_like(unknown), unknown, jnp.int32(0))
 
     def ask_if(self, state: State, has_settled: Array) -> State:
         """Pause a run that `has_settled`, unless its last review was too recent."""
@@ -60,7 +61,7 @@ class Reviewed(Wrapper[_LastReview]):
     def answer(self, state: State, x0: Leaves, differentiable: bool = False) -> Answer:
         answer, last = Wrapper.answer(self, state, x0, differentiable), lax.stop_gradient(self.layer(state).memory)
         evidence = answer.evidence._replace(shape=last.review_shape, error=last.review_error, gain=last.review_gain)
-        return answer._replace(evidence=evidence)
+        return answer._replace(evidence=evidence._replace(runaway=last.review_runaway))
 
     def _reviewed(self, state: Layer[_LastReview], x0: Leaves, thorough: bool) -> tuple[Run, _LastReview]:
         problem, objective, run, last = self.problem, self.problem.objective, state.run, state.memory
@@ -69,14 +70,14 @@ class Reviewed(Wrapper[_LastReview]):
         limits = Tolerances.of(point.params, point.loss)
         default_rules = [rule for rule, _ in rules.parts(problem.rule) if isinstance(rule, AtMinimum)]
         is_free = _is_free(problem, run, point, x0)
-        around = Landscape(objective.around(point), point.params, point.loss, point.grad, x0, is_free, limits)
+        here, start = Site(point.params, point.loss, point.grad), Site(x0, run.start_loss, [])
+        around = Landscape(objective.around(point), here, start, is_free, limits)
 
         is_cycle, was_reviewed = run.cause == Cause.PENDING_REPEAT.value, last.review_shape != Shape.UNCHECKED.value
         is_repeat = was_reviewed & (run.step >= last.next_review)
         past = minimum.Past(
             most_products=jnp.where(run.is_pending, 100 + run.step // objective.epoch, 0),  # About the run's own cost.
             has_rested=run.is_pending & (is_cycle | is_repeat | (not default_rules)),
-            was_far=was_reviewed & (last.review_error > limits.loose),
             searches=problem.optimizer.traits.searches,
         )
         finding = minimum.examine(around, default_rules[0].rtol if default_rules else None, past, thorough)
@@ -91,9 +92,8 @@ class Reviewed(Wrapper[_LastReview]):
         cause = jnp.where((cause == Cause.RUNNING.value) & (is_cycle | is_stranded), Cause.REPEAT.value, cause)
         # A run that is far from any minimum waits longer for its next review.
         wait = jnp.where(finding.error <= 10 * limits.loose, run.step // 2 + 1, 3 * jnp.minimum(run.step, 2**29))
-        memory = _LastReview(
-            finding.shape, finding.error, finding.gain, run.step + jnp.minimum(wait, 2**31 - 1 - run.step)
-        )
+        next_review = run.step + jnp.minimum(wait, 2**31 - 1 - run.step)
+        memory = _LastReview(finding.shape, finding.error, finding.gain, finding.runaway, next_review)
         return replace(run, stop_state=problem.rule.revise(stop_state, view), cause=cause), memory
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree, Numeric
 from jax import Array
 
 from gdjax._inputs.layout import Layout
 from gdjax._solver.status import Cause, Status
 from gdjax._tracing.program import Program, trace
 from gdjax._tracing.trees import Leaves, Structure, cast_like, node, split, static
+from gdjax._tracing.types import ArrayTree, Numeric
 from gdjax._verdict.finding import Finding
 
 

@@ -5,12 +5,12 @@ from typing import Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array
 
 from gdjax._solver.objective import Evaluation
 from gdjax._solver.status import Cause
 from gdjax._tracing.trees import Leaves, node
+from gdjax._tracing.types import ArrayTree
 
 M = TypeVar("M")
 Fields = dict[str, Leaves]  # A state's leaves in their order, grouped under names that are part of the file format.

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from chex import ArrayTree
 from jax import Array, lax
 
 from gdjax._inputs.checks import as_leaf
@@ -10,6 +9,7 @@ from gdjax._inputs.data import Stream, Window
 from gdjax._solver.loss import Loss
 from gdjax._solver.mean import Mean
 from gdjax._tracing.trees import Leaves, node, select, zeros_like
+from gdjax._tracing.types import ArrayTree
 
 
 @node

@@ -11,7 +11,6 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array, ShapeDtypeStruct, lax
 
 from gdjax._inputs.checks import as_leaf
@@ -19,6 +18,7 @@ from gdjax._inputs.data import Minibatches, Stream
 from gdjax._solver.loss import Loss
 from gdjax._solver.mean import Mean
 from gdjax._tracing.trees import Leaves, node, select, static, zeros_like
+from gdjax._tracing.types import ArrayTree
 
 _FEWEST_BATCHES = 32
 

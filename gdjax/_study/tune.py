@@ -147,7 +147,7 @@ class _Study:
 
 def _search(study: _Study, label: str, call: Options, guess: float) -> None:
     # All rounds have as many runs, and so share a compilation. Two runs keep two cores busy.
-    steps, count = call.checked_max_steps(), _WIDE if study.is_wide else 1 if _has_other_axes(call) else 2
+    steps, count = call.checked_max_steps, _WIDE if study.is_wide else 1 if _has_other_axes(call) else 2
     # A warm-up may keep every probe at its start, and then longer ones are tried, at rates between the earlier ones.
     length = max(steps // _PROBE, min(steps, 4), 1)
     probes = _probe(study, label, call, guess, count, length)

@@ -25,8 +25,8 @@ _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 POINTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj
     convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite
     le lgamma digamma log log1p logistic lt max min mul ne neg nextafter not one_minus_square or pow real rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub
-    tan tanh xor""".split()  # noqa: SIM905
+    reduce_precision rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", *_CUSTOM_DERIVATIVES}
 
 

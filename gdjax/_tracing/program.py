@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.tree_util import PyTreeDef
 
 from gdjax._tracing import jaxprs
-from gdjax._tracing.trees import Leaves, example, fresh, node, static
+from gdjax._tracing.trees import Leaves, example, fresh, is_too_wide, node, static
 
 T = TypeVar("T")
 _Captured = tuple[Leaves, Array | None, Leaves]
@@ -129,7 +129,7 @@ def trace(name: str, fun: Callable[..., T], bound: Leaves, *args: object, lift_n
         raise TypeError(f"{name} hands a traced value to NumPy, pandas, `math` or `float`: {mend}.") from error
     except errors.TracerIntegerConversionError as error:
         raise TypeError(f"{name} uses a traced value as a size or an index: give it as a Python int.") from error
-    if any(map(_hides_constants, closed.jaxpr.eqns)):
+    if any(map(_hides_constants, closed.jaxpr.eqns)) or any(map(is_too_wide, closed.consts)):
         closed = jax.make_jaxpr(functools.partial(_inline, closed))(jax.tree.leaves(examples))
     numbers, places = _numbers(closed.jaxpr) if lift_numbers else (None, None)
     code = Code(closed.jaxpr, jax.tree.structure(shapes), places)
@@ -156,7 +156,23 @@ def _hides_constants(eqn: JaxprEqn) -> bool:
 
 
 def _inline(program: ClosedJaxpr, args: Sequence[Array]) -> Leaves:
-    def apply(eqn: JaxprEqn, operands: Leaves) -> Leaves:
-        return _inline(eqn.params["jaxpr"], operands) if _hides_constants(eqn) else jaxprs.bind(eqn, operands)
+    """Bring all captured arrays to the top, in the types that JAX has now."""
 
-    return jaxprs.interpret(*jaxprs.unpack(program), args, apply)
+    def apply(eqn: JaxprEqn, operands: Leaves) -> Leaves:
+        is_narrowed = any(
+            jaxprs.aval(atom).dtype != jax.typeof(x).dtype for atom, x in zip(eqn.invars, operands, strict=True)
+        )
+        if _hides_constants(eqn) or (is_narrowed and eqn.primitive.name == "jit"):
+            return _inline(eqn.params["jaxpr"], operands)
+        return jaxprs.bind(eqn, operands)
+
+    def literal(atom: Literal) -> Array:
+        dtype = jax.dtypes.canonicalize_dtype(jaxprs.aval(atom).dtype, allow_extended_dtype=True)
+        return (
+            atom.val
+            if dtype == jaxprs.aval(atom).dtype
+            else cast(Array, np.asarray(atom.val).astype(cast(np.dtype, dtype)))
+        )
+
+    jaxpr, consts = jaxprs.unpack(program)
+    return jaxprs.interpret(jaxpr, list(map(fresh, consts)), args, apply, literal)

@@ -7,10 +7,11 @@ from typing import Generic, TypeGuard, TypeVar, cast, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import PyTreeDef
+
+from gdjax._tracing.types import ArrayTree
 
 # Until the engine puts them on a device, NumPy arrays and `Swept` leaves stand in for the arrays that they become.
 Leaves = list[Array]
@@ -99,7 +100,13 @@ def fresh(leaf: T) -> T:
     """
     if isinstance(leaf, Array) and not is_traced(leaf) and len(leaf.sharding.device_set) > 1:
         return cast(T, leaf.addressable_data(0) if leaf.is_fully_replicated else jax.device_get(leaf))
-    return cast(T, np.asarray(leaf).view()) if isinstance(leaf, np.ndarray) else leaf
+    return cast(T, np.asarray(leaf).view()) if isinstance(leaf, np.ndarray) or is_too_wide(leaf) else leaf
+
+
+def is_too_wide(leaf: object) -> bool:
+    """Whether it is a JAX array of 64 bits while x64 is off. As NumPy's, JAX narrows it."""
+    is_numbers = isinstance(leaf, Array) and not is_key(leaf) and not is_traced(leaf)
+    return is_numbers and jax.dtypes.canonicalize_dtype(cast(Array, leaf).dtype) != cast(Array, leaf).dtype
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Shape(IntEnum):
     MAXIMUM = 4
     PLATEAU = 5  # The gradient of a parameter that the loss does depend on has vanished.
     UNRESOLVED = 6  # The curvature is not finite, or too ill-conditioned for the type to tell.
+    RUNAWAY = 7  # The loss levels off, with no minimum, as a parameter grows.
 
 
 class Finding(NamedTuple):
@@ -25,8 +26,9 @@ class Finding(NamedTuple):
     error: Array  # The largest distance of a parameter from the minimum, relative to its size.
     distance: Array  # The Euclidean distance from the minimum.
     gain: Array  # How much lower the loss is there.
-    progress: Array  # How much lower the loss already is than at the start.
+    runaway: Array  # The value of the parameter that runs away, if one does.
     is_stuck: Array  # Whether the run has come no nearer since the last check.
+    progress: Array | float = 0  # How much lower the loss already is than at the start.
 
     @property
     def is_bowl(self) -> Array:

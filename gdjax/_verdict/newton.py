@@ -1,9 +1,10 @@
 """The Newton step from products with the Hessian: by elimination for few parameters, by conjugate gradients for many.
 
-Both scale the Hessian by its diagonal, so that units do not matter, and add a little to it, so that a curve of
-minima counts as convex.
+Both work with `A = H / root / root.T`, whose diagonal is 1, so that units do not matter. Both solve with `A + shift I`.
+`shift (A + shift I)^-1` then projects on the directions in which `A` is singular.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,143 +13,142 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax._tracing.norms import all_finite, norm
+from gdjax._verdict.landscape import Landscape
 
-Product = Callable[[Array], Array]
-Solve = tuple[Array, Array, Array]  # The solution, whether the curvature stayed positive, and whether it converged.
+Linear = Callable[[Array], Array]
+_Solved = tuple[Array, Array, Array]  # The solution, whether the curvature stayed positive, and whether it converged.
 
 MOST_DENSE = 64
-_MOST_UNROLLED = 4
 _SAMPLES = 4
 
 
 class Newton(NamedTuple):
+    root: Array  # The root of the size of the Hessian's diagonal. It is zero only where the whole row is.
+    times: Linear  # The product with the Hessian.
     step: Array  # What to subtract from the point.
-    diagonal: Array  # The size of the Hessian's diagonal. It is zero only where the whole row is.
-    coupled: Array  # `|H| @ sizes / diagonal` for each row of `sizes`: the scale of each entry's rounding errors.
-    amplification: Array  # How much the solve magnifies those errors.
+    along: Array  # Its part along singular directions, where the solve magnifies rounding.
+    valley: Array  # A singular direction, if there is one.
+    amplification: Array  # How much the solve magnifies errors in the gradient.
     is_singular: Array
-    valley: Array  # A direction in which the Hessian is singular, if there is one.
-    across: Array  # The step without its part along such directions, which is rounding if they are exactly flat.
-    has_null: Array  # Whether an eigenvalue is known to be zero but for rounding.
-    is_graded: Array  # Whether the eigenvalues fade into rounding, so that the smallest need not be exactly zero.
+    is_graded: Array  # Whether other eigenvalues are near the shift too, so that the least need not be exactly zero.
     is_bent: Array  # Whether there is a direction of negative curvature.
     is_concave: Array
     is_solved: Array
     is_cut_short: Array  # Whether the solve gave up because the step was plainly long.
 
+    @property
+    def reach(self) -> Array:
+        """For each parameter, the move that changes the loss by 1/2. It is zero where there is no curvature."""
+        return jnp.where(self.root > 0, 1 / self.root, 0)
 
-def dense(hessian: Array, grad: Array, sizes: Array, shift: float) -> Newton:
+
+def model_of(around: Landscape, most_products: Array) -> Newton:
+    x, shift = around.x, around.limits.loose**2
+    if x.size <= MOST_DENSE:
+        return _dense(around.map(around.hessian_times, jnp.eye(x.size, dtype=x.dtype)), around.grad, shift)
+    size = jnp.maximum(jnp.abs(x), jnp.abs(around.start))
+    return _iterative(around.hessian_times, around.grad, size, shift, most_products)
+
+
+def _dense(hessian: Array, grad: Array, shift: float) -> Newton:
     identity = jnp.eye(grad.size, dtype=grad.dtype)
     rows, own = jnp.abs(hessian).sum(axis=1), jnp.sum(hessian * identity, axis=1)
-    diagonal = jnp.where(own == 0, rows, jnp.abs(own))
-    root = jnp.sqrt(jnp.where(diagonal == 0, 1, diagonal))
-    scaled = hessian / root[:, None] / root[None] + identity * jnp.where(diagonal == 0, 1, shift)[None]
+    root = jnp.sqrt(jnp.where(own == 0, rows, jnp.abs(own)))
+    scale = jnp.where(root == 0, 1, root)
+    shifted = hessian / scale[:, None] / scale[None] + identity * jnp.where(root == 0, 1, shift)[None]
 
-    def eliminate(index: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def eliminate(matrix: Array, unit: Array) -> tuple[Array, Array]:
         """One round of Gauss-Jordan inversion in place. The pivots have the signs of the eigenvalues."""
-        matrix, lowest, highest = carry
-        unit, pivot, is_flat = identity[index], matrix[index, index], diagonal[index] == 0
-        matrix -= (matrix[:, index] - unit)[:, None] * ((matrix[index] + unit) / pivot)[None]
-        return matrix, jnp.minimum(lowest, pivot), jnp.where(is_flat, highest, jnp.maximum(highest, pivot))
+        row, column = jnp.sum(matrix * unit[:, None], axis=0), jnp.sum(matrix * unit[None], axis=1)
+        pivot = jnp.sum(row * unit)
+        return matrix - (column - unit)[:, None] * ((row + unit) / pivot)[None], pivot
 
-    carry = scaled, jnp.ones((), grad.dtype), -jnp.ones((), grad.dtype)
-    if grad.size <= _MOST_UNROLLED:
-        for index in range(grad.size):
-            carry = eliminate(index, carry)
-    else:
-        carry = lax.fori_loop(0, grad.size, eliminate, carry)
-    inverse, lowest, highest = carry
+    inverse, pivots = lax.scan(eliminate, shifted, identity)
 
-    def solve(vector: Array) -> Array:
-        return jnp.sum(inverse * vector[None], axis=1) / root
+    def times(matrix: Array, vector: Array) -> Array:
+        return jnp.sum(matrix * vector[None], axis=1)
 
-    # This projects on the singular directions. Its eigenvalues are near 0 or 1, unless the Hessian's are near `shift`.
-    null = shift * inverse
-    step, square, generic = solve(grad / root), null @ null, jnp.cos(2.4 * jnp.arange(grad.size, dtype=grad.dtype))
-    has_null, rest = jnp.sum(jnp.square(square @ square)) > 0.4, identity - 2 * null + square
+    # The eigenvalues of `null` are near 1 or 0, unless those of `A` are near the shift.
+    null, step = shift * inverse, times(inverse, grad / scale)
+    square, generic = null @ null, jnp.cos(2.4 * jnp.arange(grad.size, dtype=grad.dtype))
+    is_singular = jnp.sum(jnp.square(square @ square)) > 0.4
     return Newton(
-        step=step,
-        diagonal=diagonal,
-        coupled=jnp.sum(jnp.abs(hessian)[None] * sizes[:, None], axis=2) / jnp.square(root)[None],
+        root=root,
+        times=functools.partial(times, hessian),
+        step=step / scale,
+        along=jnp.where(is_singular, times(2 * null - square, step) / scale, 0),
+        valley=times(square, generic) / scale,
         amplification=jnp.abs(jnp.sum(inverse * identity, axis=1)),
-        is_singular=jnp.sum(null * identity) > 0.05,
-        valley=square @ (square @ generic) / root,
-        across=jnp.where(has_null, rest @ (step * root) / root, step),
-        has_null=has_null,
-        is_graded=has_null & (jnp.sum(jnp.square(null - square)) > 0.012),
-        is_bent=(lowest <= 0) | jnp.any((own == 0) & (rows > 0)),
-        is_concave=highest < 0,
+        is_singular=is_singular,
+        is_graded=is_singular & (jnp.sum(jnp.square(null - square)) > 0.012),
+        is_bent=jnp.any((pivots <= 0) | ((own == 0) & (rows > 0))),
+        is_concave=jnp.all((pivots < 0) | (root == 0)),
         is_solved=all_finite(inverse),
         is_cut_short=jnp.bool_(False),
     )
 
 
-def iterative(product: Product, grad: Array, sizes: Array, shift: float, most_products: Array) -> Newton:
-    """Needs memory for a few vectors. It gives up at negative curvature, or once the step is plainly long."""
-    dtype = grad.dtype
+def _iterative(times: Linear, grad: Array, size: Array, shift: float, most_products: Array) -> Newton:
+    """It needs memory for a few vectors. It gives up at negative curvature, or at a step of a tenth of `size`."""
 
     def noise(index: Array | int) -> Array:
-        return jax.random.normal(jax.random.fold_in(jax.random.key(0), index), grad.shape, dtype)
+        return jax.random.normal(jax.random.fold_in(jax.random.key(0), index), grad.shape, grad.dtype)
 
-    def row_norms(weights: Array) -> Array:
-        """About the 2-norm of each row of `H * weights`."""
+    def equilibrate(_: Array, root: Array) -> Array:
+        """One round of Ruiz's scaling, with the rows' norms estimated from random products."""
 
-        def add(index: Array, total: Array) -> Array:
-            return jnp.hypot(total, product(weights * noise(index)))
+        def add(index: Array, norms: Array) -> Array:
+            return jnp.hypot(norms, times(jnp.where(root > 0, 1 / root, 0) * noise(index)))
 
-        return lax.fori_loop(0, _SAMPLES, add, jnp.zeros_like(grad)) / _SAMPLES**0.5
-
-    def equilibrate(index: Array, root: Array) -> Array:
-        return jnp.sqrt(root * row_norms(jnp.where(root > 0, 1 / root, 0)))
+        return jnp.sqrt(root * lax.fori_loop(0, _SAMPLES, add, jnp.zeros_like(grad)) / _SAMPLES**0.5)
 
     root = lax.fori_loop(0, 3, equilibrate, jnp.ones_like(grad))
-    diagonal, root = jnp.square(root), jnp.where(root == 0, 1, root)
-    reach = norm(sizes.max(axis=0) * root) / 10
-
-    def solve(rhs: Array, longest: Array, most: Array) -> Solve:
-        size = norm(rhs)
-        size = jnp.where(size > 0, size, 1)
-
-        def iterate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            count, x, rest, direction, _ = carry
-            image = product(direction / root) / root + shift * direction
-            curvature, squares = direction @ image, rest @ rest
-            x, rest = x + squares / curvature * direction, rest - squares / curvature * image
-            return count + 1, x, rest, rest + (rest @ rest) / squares * direction, curvature > 0
-
-        def goes_on(carry: tuple[Array, ...]) -> Array:
-            count, x, rest, _, is_convex = carry
-            return is_convex & (count < most) & (rest @ rest > shift**2) & (norm(x) * size <= longest)
-
-        first: tuple[Array, ...] = jnp.int32(0), jnp.zeros_like(rhs), rhs / size, rhs / size, jnp.bool_(True)
-        _, x, rest, _, is_convex = lax.while_loop(goes_on, iterate, first)
-        return x * size, is_convex, rest @ rest <= shift**2
+    scale, longest = jnp.where(root == 0, 1, root), norm(size * root) / 10
 
     # A saddle's gradient may have no part along its way down, so the second solve starts from noise.
     # If that shows the Hessian to be singular, the third finds the step's part along the singular directions.
-    def in_turn(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Solve]:
+    def in_turn(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], _Solved]:
         is_wanted, step = carry
-        rhs = lax.select_n(index, grad / root, jnp.where(diagonal == 0, 0, noise(_SAMPLES)), shift * step)
-        x, is_convex, is_solved = solve(
-            rhs, jnp.where(index == 0, reach, jnp.inf), jnp.where(is_wanted, most_products, 0)
+        rhs = lax.select_n(index, grad / scale, jnp.where(root == 0, 0, noise(_SAMPLES)), shift * step)
+        limits = jnp.where(index == 0, longest, jnp.inf), jnp.where(is_wanted, most_products, 0)
+        x, is_convex, is_solved = _conjugate_gradients(
+            lambda v: times(v / scale) / scale + shift * v, rhs, shift, *limits
         )
-        is_wanted = is_convex & jnp.where(index == 0, is_solved, norm(x) * shift > 0.2)
+        is_wanted = is_convex & jnp.where(index == 0, is_solved, shift * norm(x) > 0.2)
         return (is_wanted, jnp.where(index == 0, x, step)), (x, is_convex, is_solved)
 
-    solves: Solve = lax.scan(in_turn, (jnp.array(True), jnp.zeros_like(grad)), jnp.arange(3))[1]
-    solutions, is_convex, is_solved = solves
+    solves: _Solved = lax.scan(in_turn, (jnp.array(True), jnp.zeros_like(grad)), jnp.arange(3))[1]
+    (step, response, along), is_convex, is_solved = solves
     return Newton(
-        step=solutions[0] / root,
-        diagonal=diagonal,
-        coupled=jnp.maximum(lax.map(row_norms, sizes) / jnp.square(root)[None], sizes),
-        amplification=jnp.full_like(grad, jnp.maximum(norm(solutions[1]) / grad.size**0.5, 1)),
-        is_singular=norm(solutions[1]) * shift > 0.2,
-        valley=solutions[1] / root,
-        across=(solutions[0] - solutions[2]) / root,
-        has_null=jnp.bool_(False),
+        root=root,
+        times=times,
+        step=step / scale,
+        along=along / scale,
+        valley=response / scale,
+        amplification=jnp.full_like(grad, jnp.maximum(norm(response) / grad.size**0.5, 1)),
+        is_singular=shift * norm(response) > 0.2,
         is_graded=jnp.bool_(False),
-        is_bent=~is_convex.all() & jnp.isfinite(diagonal).all(),
+        is_bent=~is_convex.all() & all_finite(root),
         is_concave=jnp.bool_(False),
-        is_solved=is_solved[0] & jnp.isfinite(diagonal).all(),
-        is_cut_short=~is_solved[0] & (norm(solutions[0]) > reach),
+        is_solved=is_solved[0] & all_finite(root),
+        is_cut_short=~is_solved[0] & (norm(step) > longest),
     )
+
+
+def _conjugate_gradients(times: Linear, rhs: Array, rtol: float, longest: Array, most_products: Array) -> _Solved:
+    size = jnp.where(norm(rhs) > 0, norm(rhs), 1)
+
+    def iterate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, x, rest, direction, _ = carry
+        image = times(direction)
+        curvature, squares = direction @ image, rest @ rest
+        x, rest = x + squares / curvature * direction, rest - squares / curvature * image
+        return count + 1, x, rest, rest + (rest @ rest) / squares * direction, curvature > 0
+
+    def goes_on(carry: tuple[Array, ...]) -> Array:
+        count, x, rest, _, is_convex = carry
+        return is_convex & (count < most_products) & (rest @ rest > rtol**2) & (norm(x) * size <= longest)
+
+    first: tuple[Array, ...] = jnp.int32(0), jnp.zeros_like(rhs), rhs / size, rhs / size, jnp.bool_(True)
+    _, x, rest, _, is_convex = lax.while_loop(goes_on, iterate, first)
+    return x * size, is_convex, rest @ rest <= rtol**2

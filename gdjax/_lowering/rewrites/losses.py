@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
-from chex import ArrayTree
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.tree_util import PyTreeDef
 
@@ -14,6 +13,7 @@ from gdjax._lowering.rewrites import rows_last
 from gdjax._solver.loss import Loss, Value
 from gdjax._tracing import jaxprs
 from gdjax._tracing.trees import Leaves, node, static
+from gdjax._tracing.types import ArrayTree
 
 T = TypeVar("T")
 Rule = Callable[[JaxprEqn, Leaves], Leaves | None]
