@@ -25,7 +25,7 @@ def _summary(runs):
         ([0.1, 0.01, 0.03], ["0.1, is at the upper edge"], ["diverged"]),
         ([0.6, 0.7, 0.9], ["0.6, is at the lower edge"], []),
         ([0.01, 0.4, 2], ["0.4, is next to divergence"], ["edge"]),
-        ([1e-5, 1e-4], ["Nothing converged", "max_steps", "upper edge"], ["quickest"]),
+        ([1e-5, 1e-4], ["Nothing converged", "ran out", "upper edge"], ["quickest"]),
         ([2, 3], ["every run failed", "smaller"], ["best"]),
     ],
 )

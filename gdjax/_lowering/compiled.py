@@ -192,8 +192,8 @@ class Programs:
 
     def _in_numpy(self, stage: Stage, plan: Strategy, device: jax.Device) -> _InNumPy | None:
         """The stage, if it is too brief to repay compiling. A start on batches may not evaluate anything."""
-        is_blank = stage == "begin" and self._has_batches and device.platform == "cpu" and not plan.outlines_metrics
-        if stage == "advance" or not (is_blank or (plan.brief_ends and self.profile.is_plain)):
+        is_blank = stage == "begin" and self._has_batches and device.platform == "cpu"
+        if stage == "advance" or plan.outlines_metrics or not (is_blank or (plan.brief_ends and self.profile.is_plain)):
             return None
         traced = self.trace(stage, plan.plain(), device)
         program = Interpreted(traced.jaxpr)

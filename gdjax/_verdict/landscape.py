@@ -53,7 +53,7 @@ class Landscape:
         self.unit = jnp.where(size > 0, power_of_two(size), 1)  # Scaling by it is exact, and keeps products in range.
         self.x, self.start, self.start_loss = x / self.unit, x0 / self.unit, start.loss.astype(x.dtype)
         if function.project is None:
-            self.centre, self.blur = self.x, 0.0
+            self.centre, self.blur, self.is_inside = self.x, 0.0, is_free
             self.loss, self.grad = point.loss.astype(x.dtype), self._in_units(point.grad)
         else:
             self._step_outside(point)
@@ -112,7 +112,7 @@ class Landscape:
         inside = self._project(tried)
         is_held = (inside != tried) & (jnp.abs(inside - self.x) <= loose * jnp.abs(self.x))
         nudged = self.x - jnp.sign(grad) * jnp.maximum(2 * eps * jnp.abs(self.x), eps**2)
-        self.centre = jnp.where(is_held, tried, nudged)
+        self.centre, self.is_inside = jnp.where(is_held, tried, nudged), self.is_free & ~is_held
         self._gap = self.centre - self._project(self.centre)
         self._stiffness = jnp.where(is_held, jnp.square(self.unit / jnp.max(self.unit)) * norm(grad), 0)
         self.blur = eps / loose  # The derivatives of some projections lose this much, so near to their set.

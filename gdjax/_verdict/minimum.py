@@ -45,14 +45,13 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     in_valley = model.is_singular & ~vanishes
     is_tilted, has_slid = _valley(around, model)
     falls = (near.falls & ~(is_exact & (model.root > 0))) | (in_valley & has_slid)
-    descends = (
-        model.is_cut_short | jnp.any((model.root == 0) & (grad != 0)) | (in_valley & (is_tilted | (gain > loss / 1000)))
-    )
+    is_steep = model.is_cut_short | jnp.any((model.root == 0) & (grad != 0))
+    descends = is_steep | (in_valley & (is_tilted | (gain > loss / 1000)))
     is_blurred = in_valley & (model.is_graded | (loss < 625 * floor))
     is_unresolved = (~model.is_solved & ~model.is_cut_short) | is_blurred | (near.is_noise & (error <= loose))
 
     is_due = ~model.is_bent & (past.most_products > 0)
-    is_level = is_due & (near.is_level | (vanishes & (near.loss_beyond <= around.loss) & (x != 0) & around.is_free))
+    is_level = is_due & (near.is_level | (vanishes & (near.loss_beyond <= around.loss) & (x != 0) & around.is_inside))
     walks = is_due & model.is_singular & (error <= loose) & ~is_exact
     is_stranded, fades = jnp.bool_(False), jnp.zeros_like(is_level)
     if thorough:
@@ -60,7 +59,7 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
         is_stranded = is_negative | (is_used & ~vanishes & jnp.any(is_level & ~near.rises))
         descends |= probes.valley_descends(around, model, size, walks)
 
-    has_levelled = gain <= jnp.abs(around.start_loss - around.loss) / 1000
+    has_levelled = ~is_steep & (gain <= jnp.abs(around.start_loss - around.loss) / 1000)
     runs_away = (fades | (falls & (has_slid | (grad * x <= 0)))) & (jnp.abs(x) > jnp.abs(around.start))
     shape = _first_of(
         (model.is_bent & (error > 0.1), Shape.SLOPE),

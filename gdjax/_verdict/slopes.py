@@ -27,13 +27,13 @@ class Slopes(NamedTuple):
 
 
 def measure(around: Landscape, model: Newton, step: Array, is_tiny: Array) -> Slopes:
-    """Move all parameters both ways at once, beyond the Newton step and beyond rounding."""
+    """Move the parameters that no bound holds, both ways at once, beyond the Newton step and beyond rounding."""
     x, grad, (eps, _, loose) = around.x, around.grad, around.limits
     scaled, diagonal = model.root * jnp.abs(x), jnp.square(model.root)
     hidden = 4 * jnp.sqrt(eps * jnp.abs(around.loss)) + 64 * eps * scaled.max()
     length = _OVERSHOOT * jnp.abs(step) + hidden * model.reach + (64 * eps + around.blur) * jnp.abs(x)
     length = jnp.where((model.root == 0) | (length == 0), loose * jnp.maximum(jnp.abs(x), loose), length)
-    move = jnp.where(step < 0, -length, length)
+    move = jnp.where(around.is_inside, jnp.where(step < 0, -length, length), 0)
     box = jnp.where(is_tiny, 2, loose) * jnp.abs(x)
     multiples = _MULTIPLES.astype(x.dtype)
     moves = jnp.vstack([multiples * move[None], jnp.where(is_tiny, -around.centre, 0), x / 32, -box * jnp.sign(grad)])
@@ -42,9 +42,9 @@ def measure(around: Landscape, model: Newton, step: Array, is_tiny: Array) -> Sl
     # What the other parameters add to a slope, by being off their own minima, is taken out again.
     sides = grads[:4]
     coupling = (grad - diagonal * step)[None] + multiples * (model.times(move) - diagonal * move)[None]
-    is_level = (sides == 0) & around.is_free[None]
+    is_level = (sides == 0) & around.is_inside[None]
     rises = ((sides - coupling) * jnp.sign(moves[:4]) > 0) & (sides != grad[None]) & ~is_level
-    falls = ~rises & ~is_level & around.is_free[None]
+    falls = ~rises & ~is_level & around.is_inside[None]
 
     rounding = 64 * eps * (jnp.abs(around.loss) + jnp.abs(around.start_loss) + jnp.sum(jnp.square(scaled)) / 4)
     explained = jnp.sum(jnp.abs(sides * moves[:4]), axis=1)
