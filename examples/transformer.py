@@ -21,8 +21,8 @@ class Transformer(nn.Module):
         return nn.Dense(len(LETTERS))(x)
 
 
-def batches():
-    random = np.random.default_rng(0)
+def batches(seed=0):
+    random = np.random.default_rng(seed)
     while True:
         yield TOKENS[random.integers(len(TOKENS) - LENGTH, size=(16, 1)) + np.arange(LENGTH + 1)]
 
@@ -33,14 +33,15 @@ def loss(params, batch):
 
 
 start = jax.jit(Transformer().init)(jax.random.key(0), TOKENS[None, :LENGTH])
-runs = gdjax.sweep(
-    loss,
-    start,
-    args=gdjax.stream(batches()),
-    optimizer=optax.adam,
-    learning_rate=[3e-4, 3e-3, 3e-2],
-    schedule=optax.warmup_cosine_decay_schedule(0, 1, 30, STEPS),
-    stop=None,
-    max_steps=STEPS,
-)
-print(runs)
+if __name__ == "__main__":
+    runs = gdjax.sweep(
+        loss,
+        start,
+        args=gdjax.stream(batches()),
+        optimizer=optax.adam,
+        learning_rate=[3e-4, 3e-3, 3e-2],
+        schedule=optax.warmup_cosine_decay_schedule(0, 1, 30, STEPS),
+        stop=None,
+        max_steps=STEPS,
+    )
+    print(runs)

@@ -10,7 +10,7 @@ from gdjax._inputs.loaders import stream
 from gdjax._results.result import Interrupted, Result
 from gdjax._results.runs import Sweep
 from gdjax._results.version import __version__ as __version__
-from gdjax._solver.history import History, Record
+from gdjax._solver.history import History, Record, Step
 from gdjax._solver.status import Status
 from gdjax._study.concat import concat
 from gdjax._study.tune import tune
@@ -22,6 +22,7 @@ __all__ = [
     "Record",
     "Result",
     "Status",
+    "Step",
     "Sweep",
     "benchmark",
     "concat",

@@ -23,6 +23,8 @@ EXPECTED = {
     "bounded_fit": ["CONVERGED", "level: 0,"],
     "batch_size": ["4 batch size"],
     "cnn": ["8 runs", "median accuracy 0.9"],
+    "cooldowns": ["1200 steps, where separate runs take 3000"],
+    "instabilities": ["no warm-up: largest spike"],
     "demo": ["2/L:                     0.013863", "begins at:            0.01387", "optax, jit and vmap"],
     "digits": ["128 runs", "median validation 0."],
     "edge_of_stability": ["2 / rate is 2.67"],

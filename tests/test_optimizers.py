@@ -55,7 +55,25 @@ WRAPPED = {
     "backtracking": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(9, store_grad=True)),
     "masked": optax.partition({"w": optax.adam(0.1), "b": optax.set_to_zero()}, {"w": "w", "b": "b"}),
 }
-REFUSED = ("schedule_free", "lookahead", "sam", "sophia", "dpsgd")
+WRAPPED["opaque sam"] = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01), opaque_mode=True)
+WRAPPED["sam between its steps"] = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01), sync_period=4)
+
+
+def as_its_docs_say(name, optimizer, steps):
+    """The loops of the optimizers that need more than a gradient."""
+    x = jax.tree.map(jnp.asarray, START)
+    x = optax.LookaheadParams.init_synced(x) if name == "lookahead" else x
+    extra = {"sophia": {"obj_fn": fun}, "opaque sam": {"grad_fn": lambda x, _: jax.grad(fun)(x)}}.get(name, {})
+
+    @jax.jit
+    def step(x, state):
+        updates, state = optimizer.update(jax.grad(fun)(getattr(x, "fast", x)), state, x, **extra)
+        return optax.apply_updates(x, updates), state
+
+    state = optimizer.init(x)
+    for _ in range(4 if name == "sam between its steps" else steps):
+        x, state = step(x, state)
+    return optax.contrib.schedule_free_eval_params(state, x) if "free" in name else getattr(x, "slow", x)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:optax")
@@ -69,12 +87,14 @@ def test_every_optimizer_equals_a_hand_written_loop_or_is_refused(x64, name):
         built = FACTORIES[name](learning_rate=0.01, **NEEDS.get(name, {}))
         options = {"optimizer": FACTORIES[name], "learning_rate": over([0.01]), "hyperparams": NEEDS.get(name)}
     starts = over(jax.tree.map(lambda leaf: np.stack([leaf, leaf / 2]), START))
-    if reason := next((refused for refused in REFUSED if name.startswith(refused)), None):
-        with pytest.raises(ValueError, match=f"optimizer: {reason} "):
+    if name == "dpsgd":
+        with pytest.raises(ValueError, match="optimizer: dpsgd "):
             sweep(fun, starts, **options)
-    else:
-        runs = sweep(fun, starts, stop=None, max_steps=6, **options)
-        chex.assert_trees_all_close(runs[(0,) * len(runs.shape)].params, by_hand(fun, START, built, 6), rtol=1e-5)
+        return
+    is_adapted = any(word in name for word in ("schedule_free", "lookahead", "sam", "sophia"))
+    expected = as_its_docs_say(name, built, 6) if is_adapted else by_hand(fun, START, built, 6)
+    runs = sweep(fun, starts, stop=None, max_steps=6, **options)
+    chex.assert_trees_all_close(runs[(0,) * len(runs.shape)].params, expected, rtol=1e-5)
 
 
 def test_the_contract_covers_what_optax_exports():

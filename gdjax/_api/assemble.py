@@ -41,8 +41,8 @@ def outcome(
     if not grid.is_sweep:
         return Result(goal, columns, curves, checkpoint)
     (settings, roles), lanes = grid.settings(), np.arange(grid.size).reshape(grid.shape)
-    axes = cast(dict[str, np.ndarray], grid.axes)
-    return Sweep(goal, columns, curves, checkpoint, axes, settings, None, tuple(roles.items()), lanes)
+    axes, places = cast(dict[str, np.ndarray], grid.axes), grid.places() if grid.is_flat else None
+    return Sweep(goal, columns, curves, checkpoint, axes, settings, places, tuple(roles.items()), lanes)
 
 
 def of_report(job: Job, report: Report, history: History | None) -> Findings:
@@ -60,7 +60,11 @@ def of_parts(job: Job, parts: list[Part], rows: tuple[np.ndarray, History] | Non
     columns = _columns(job, report, _models_apart(job, parts) if stays_apart else _stacked_models(job, report), ending)
     if rows is None or report.end is None:
         return columns, None
-    log = Log(rows[0], _structured(job, _with_first_rows(job, parts, *rows)), _structured(job, report.end))
+    log = Log(
+        rows[0],
+        _structured(job, _with_first_rows(job, parts, *rows)),
+        _structured(job, _with_last_logs(report.end, *rows)),
+    )
     # A snapshot sorts its history only if it is read.
     return columns, log.history(np.array(0)) if ending and not job.grid.is_sweep else [log]
 
@@ -110,7 +114,10 @@ def _completed(job: Job, parts: list[Part]) -> list[Part]:
         zeros = [as_leaf(np.zeros(len(lanes), np.int32))]
         start = {"params": job.x0, "model_state": job.problem.objective.initial_state}
         state = {name: job.grid.by_lane(leaves, lanes) for name, leaves in start.items()}
-        parts = [*parts, Part(lanes, state | {"step": zeros, "cause": zeros}, None, None, 0)]
+        parts = [
+            *parts,
+            Part(lanes, state | {"step": [as_leaf(job.first_steps(lanes))], "cause": zeros}, None, None, 0),
+        ]
     return [replace(part, report=_blank(like, part)) if part.report is None else part for part in parts]
 
 
@@ -138,6 +145,16 @@ def _with_first_rows(job: Job, parts: list[Part], lanes: np.ndarray, rows: Histo
             by_lane[own] = first[index]
         column[places] = by_lane[lanes[places]]
     return rows._replace(loss=columns[0], grad_norm=columns[1])
+
+
+def _with_last_logs(ends: History, lanes: np.ndarray, rows: History) -> History:
+    """A run that diverged ends at an earlier point, whose logs only its row still has."""
+    if ends.logs is None or rows.logs is None:
+        return ends
+    at, logs = np.flatnonzero(rows.step == ends.step[lanes]), {name: np.array(x) for name, x in ends.logs.items()}
+    for name, column in logs.items():
+        column[lanes[at]] = rows.logs[name][at]
+    return ends._replace(logs=logs)
 
 
 def _on_grid(job: Job, tree: T) -> T:

@@ -10,6 +10,7 @@ import jax
 import optax
 
 from gdjax._api.solve import solve
+from gdjax._build.adapters import EvalParams
 from gdjax._build.options import DEFAULT_RULE, Options
 from gdjax._build.pruning import Halving
 from gdjax._inputs.axes import Over
@@ -54,6 +55,7 @@ def minimize(
     schedule: optax.Schedule | None = None,
     optimizer: Optimizer | None = None,
     hyperparams: dict[str, object] | None = None,
+    eval_params: EvalParams | None = None,
     stop: Rule | None = DEFAULT_RULE,
     max_steps: int | float | jax.Array = 10_000,
     has_aux: bool = False,
@@ -81,7 +83,8 @@ def minimize(
 
     Args:
         fun: `fun(params, *args)`, which returns a real scalar and is written with `jax.numpy`.
-        x0: The start: a number, a list of numbers, an array, or a pytree such as a model.
+        x0: The start: a number, a list of numbers, an array, or a pytree such as a model. Or a `Result`, to go on from
+            there with anything changed.
         args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `gdjax.minibatches`,
             `gdjax.stream` and `gdjax.keys`.
         state: Model state, such as batch statistics, which advances once a step. `fun(params, state, *args)` then
@@ -90,8 +93,10 @@ def minimize(
         schedule: An optax schedule that multiplies `learning_rate`.
         optimizer: An optax transformation, such as `optax.adam(1e-3)`, or a factory, such as `optax.adam`.
         hyperparams: The keywords that a factory gets besides `learning_rate`.
+        eval_params: `eval_params(params, opt_state)`, the point that results, metrics and rules see, such as an average
+            that the optimizer keeps. For optax's schedule-free optimizers and lookahead it is known.
         stop: A rule from `gdjax.stop`, by default `at_minimum()`, or None to take all the steps.
-        max_steps: The most updates that a run may take. With `resume`, it is the total.
+        max_steps: The most updates that a run may take. With `resume` or a result as `x0`, it is the total.
         has_aux: Whether `fun` returns `(loss, aux)`. The result's `aux` is that of the returned point.
         grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
         project: `project(params)`, which returns the nearest allowed point. It follows the start and every step.
@@ -124,6 +129,7 @@ def maximize(
     schedule: optax.Schedule | None = None,
     optimizer: Optimizer | None = None,
     hyperparams: dict[str, object] | None = None,
+    eval_params: EvalParams | None = None,
     stop: Rule | None = DEFAULT_RULE,
     max_steps: int | float | jax.Array = 10_000,
     has_aux: bool = False,
@@ -158,6 +164,7 @@ def sweep(
     schedule: optax.Schedule | Over | None = None,
     optimizer: Optimizer | Over | None = None,
     hyperparams: dict[str, object] | None = None,
+    eval_params: EvalParams | None = None,
     stop: Rule | None = DEFAULT_RULE,
     max_steps: int | float | jax.Array = 10_000,
     has_aux: bool = False,
@@ -186,6 +193,7 @@ def sweep(
     Args:
         fun: `fun(params, *args)`, which returns a real scalar and is written with `jax.numpy`.
         x0: The start: a number, a list of numbers, an array, or a pytree such as a model. It may be or hold an `over`.
+            Or a `Result` or a `Sweep`, to go on from there with anything changed.
         args: Passed on to `fun`. Anything but a tuple is one argument. It may hold `over`, `gdjax.minibatches`,
             `gdjax.stream` and `gdjax.keys`.
         state: Model state, such as batch statistics, as in `minimize`. It may be or hold an `over`.
@@ -194,10 +202,13 @@ def sweep(
             its own steps.
         schedule: An optax schedule that multiplies `learning_rate`, or an `over` of a dict of them by label.
         optimizer: An optax transformation, a factory such as `optax.adam`, or an `over` of a dict of them by label.
-        hyperparams: The keywords that a factory gets besides `learning_rate`. Each may be an `over`.
+        hyperparams: The keywords that a factory gets besides `learning_rate`. Each may be an `over`. Of several
+            optimizers, each gets those that it takes.
+        eval_params: `eval_params(params, opt_state)`, the point that results, metrics and rules see, such as an average
+            that the optimizer keeps. For optax's schedule-free optimizers and lookahead it is known.
         stop: A rule from `gdjax.stop`, by default `at_minimum()`, or None to take all the steps. Its thresholds may
             be `over`s.
-        max_steps: The most updates that a run may take. With `resume`, it is the total.
+        max_steps: The most updates that a run may take. With `resume` or a result as `x0`, it is the total.
         has_aux: Whether `fun` returns `(loss, aux)`. The result's `aux` is that of the returned point.
         grad: `grad(params, *args)`, to use in place of `jax.grad(fun)`.
         project: `project(params)`, which returns the nearest allowed point. It follows the start and every step.

@@ -146,7 +146,8 @@ def _extreme_lanes(job: Job, risky: list[object]) -> list[int]:
         if isinstance(leaf, Swept):
             rows = np.asarray(leaf.values).reshape(len(leaf.values), -1)
             places = rows.min(axis=1).argmin(), rows.max(axis=1).argmax()
-            lanes |= {int(place) * job.grid.stride(leaf.axis) for place in places}
+            at = job.grid.position(leaf.axis, np.arange(job.grid.size))
+            lanes |= {int(np.argmax(at == place)) for place in places}
     return sorted(lanes)
 
 

@@ -27,6 +27,7 @@ from gdjax._resume import call_record, identity
 from gdjax._resume.autosave import Autosave, autosave
 from gdjax._resume.checkpoint import Keeper
 from gdjax._resume.restore import restore
+from gdjax._resume.rows import inherit_rows
 from gdjax._solver.status import Cause
 
 R = TypeVar("R", bound=Outcome)
@@ -61,6 +62,8 @@ def _job(
 
 
 def _traced(job: Job, options: Options) -> Outcome:
+    if job.trunk is not None:
+        raise TypeError("A result as x0 needs the host. Under jax.jit, jax.vmap or jax.grad, give its params instead.")
     for name in ("progress", "callback", "time_limit", "resume", "checkpoint", "prune", "keep_params", "devices"):
         if getattr(options, name) is not None and getattr(options, name) is not False:
             raise TypeError(f"{name} needs the host, so it cannot be used under jax.jit, jax.vmap or jax.grad.")
@@ -106,6 +109,7 @@ def _descend(options: Options, scheduler: Scheduler, file: Autosave | None, earl
     keeper = Keeper(job, machine.platform, options.prune)
     if earlier is not None:
         restore(scheduler, keeper, earlier, file.path if file and earlier is not options.resume else None)
+    inherit_rows(scheduler)
     if file and job.grid.is_sweep:  # Results then refer to frozen leaves on disk, which no save writes again.
         job = replace(job, layout=replace(job.layout, fixed=file.store_once(job.layout.fixed)))
     so_far = functools.partial(_result, options, job, scheduler, keeper)

@@ -1,6 +1,5 @@
 """From a user's arguments to solvers. Every wrong call is refused here, before anything compiles."""
 
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
@@ -8,29 +7,36 @@ from typing import NamedTuple, cast
 import jax
 import numpy as np
 
+from gdjax._build.branches import Trunk
+from gdjax._build.choose_optimizer import Candidate, optimizer_for, share_hyperparams, unused_axes
 from gdjax._build.job import Arguments, Job
+from gdjax._build.logs import trace_logs
+from gdjax._build.opt_state import StateLayout
 from gdjax._build.options import Options
 from gdjax._build.projection import check_projection
-from gdjax._build.rates import Rate, rates_of, scheduled
+from gdjax._build.rates import rates_of, scheduled
 from gdjax._build.recording import by_metric, trace_record
 from gdjax._build.solvers import solver_for
 from gdjax._build.trace_objective import as_tuple, trace_objective
-from gdjax._build.trace_optimizer import Settings, is_transformation, trace_optimizer, trace_schedule
+from gdjax._build.trace_optimizer import Traced
 from gdjax._inputs import checks, models
 from gdjax._inputs.arrays import is_rows
 from gdjax._inputs.axes import Grid, Over
 from gdjax._inputs.data import Minibatches, Window, is_stream
 from gdjax._inputs.layout import Layout, lay_out, packed, with_frozen
 from gdjax._inputs.loaders import Loader
+from gdjax._results.outcome import Outcome
 from gdjax._solver import rules
 from gdjax._solver.criteria import AtMinimum, EarlyStopping
 from gdjax._solver.history import Record
-from gdjax._solver.objective import STEP, Evaluation, Objective
-from gdjax._solver.optimizers import Descent, Optimizer, SelfTuning, WithFrozen
+from gdjax._solver.objective import STEP, Evaluation
+from gdjax._solver.optimizers import Descent, Optimizer
 from gdjax._solver.problem import Problem
+from gdjax._solver.recorder import Logs
 from gdjax._solver.rules import Point, Rule
 from gdjax._solver.solver import Solver
 from gdjax._tracing.precision import precision
+from gdjax._tracing.program import Program
 from gdjax._tracing.trees import Leaves, Structure, example, fresh, is_traced
 from gdjax._tracing.types import ArrayTree
 from gdjax._verdict.newton import MOST_DENSE
@@ -48,19 +54,21 @@ def build(
 ) -> Job:
     """`window` stands in for the `gdjax.stream` in `args`. If `may_freeze` is given, no other leaves are frozen."""
     grid = Grid(is_sweep)  # Axes come in the order that they are marked.
-    models.refuse_state(options.x0)
-    x0, layout = lay_out(grid.mark(options.x0, "start"), grid.mark(options.state, "state"))
+    trunk = Trunk(options.x0, grid, options.checked_max_steps) if isinstance(options.x0, Outcome) else None
+    x0, layout = _start(options, trunk, grid)
     args = grid.mark(as_tuple(options.args), "args")
     loader_args = grid.mark(options.loader.args, "args.stream") if options.loader else ()
     peaks, owners = rates_of(options.learning_rate, layout.params_tree(x0), grid)
-    candidates, optimizer_axis = options.optimizers(grid)
+    optimizers, optimizer_axis = options.optimizers(grid)
     rates = scheduled(peaks, options.schedule, grid)
-    hyperparams = grid.mark(dict(options.hyperparams or {}), "")
+    shares, added = share_hyperparams(optimizers, options.hyperparams or {}, grid)
     rule = _mark_thresholds(options.stop, grid)
     record = options.record if isinstance(options.record, Record) else Record() if options.record else None
     record_args = grid.mark(as_tuple(record.args), "record.args") if record and record.metrics else ()
     monitor = None if options.monitor == "loss" else options.monitor
 
+    if optimizer_axis is not None:
+        grid.leave_out(optimizer_axis, [unused_axes(share, added, grid) for share in shares])
     call = _Call(
         options,
         platform,
@@ -68,10 +76,11 @@ def build(
         x0,
         layout,
         args,
-        candidates,
-        rates,
-        owners,
-        hyperparams,
+        [
+            Candidate(rule, rates, owners, share, options.eval_params)
+            for rule, share in zip(optimizers, shares, strict=True)
+        ],
+        trunk,
         rule=by_metric(rule) if monitor and rule is not None else rule,
         record=record and replace(record, args=record_args),
         monitor=monitor,
@@ -85,6 +94,7 @@ def build(
         check_projection(projection, grid.by_lane(traced.x0, np.array(0)))
 
     given = jax.tree.map(lambda arg: np.asarray(arg) if is_rows(arg) else arg, call.args_with(window), is_leaf=is_rows)
+    hyperparams = {name: value for share in shares for name, value in share.items()}
     return Job(
         x0=traced.x0,
         solvers=traced.solvers,
@@ -98,8 +108,17 @@ def build(
         monitor=monitor,
         keep_best=bool(options.keep_best),
         frozen=call.frozen,
-        arguments=Arguments(x0 + layout.fixed, given, record_args, loader_args, peaks, hyperparams, candidates),
+        arguments=Arguments(x0 + layout.fixed, given, record_args, loader_args, peaks, hyperparams, optimizers),
+        opt_layouts=traced.opt_layouts,
+        trunk=trunk,
     )
+
+
+def _start(options: Options, trunk: Trunk | None, grid: Grid) -> tuple[Leaves, Layout]:
+    if trunk is not None:
+        return lay_out(trunk.params, grid.mark(options.state, "state") if trunk.state is None else trunk.state)
+    models.refuse_state(options.x0)
+    return lay_out(grid.mark(options.x0, "start"), grid.mark(options.state, "state"))
 
 
 class _Traced(NamedTuple):
@@ -108,6 +127,7 @@ class _Traced(NamedTuple):
     solvers: list[Solver]
     aux: Structure[ArrayTree]
     metrics: Structure[ArrayTree] | None
+    opt_layouts: list[StateLayout]
 
 
 @dataclass(frozen=True)
@@ -120,10 +140,8 @@ class _Call:
     x0: Leaves
     layout: Layout
     args: tuple[object, ...]
-    optimizers: list[object]
-    rates: list[Rate]
-    owners: ArrayTree
-    hyperparams: dict[str, object]
+    candidates: list[Candidate]
+    trunk: Trunk | None
     rule: Rule | None
     record: Record | None
     monitor: str | None
@@ -138,7 +156,8 @@ class _Call:
         is_frozen = [leaf in self.frozen for leaf in range(len(self.x0))]
         x0, layout = self.x0, self.layout
         if self.packs and ((has_batches and self.platform == "cpu") or len(x0) >= _MANY_LEAVES):
-            x0, layout = packed(x0, layout, list(zip(jax.tree.leaves(self.owners) or itertools.repeat(0), is_frozen)))  # noqa: B905
+            owners = jax.tree.leaves(self.candidates[0].owners) or [0] * len(x0)
+            x0, layout = packed(x0, layout, list(zip(owners, is_frozen, strict=True)))
         all_params = list(map(example, x0))
         if self.frozen:
             x0, layout = with_frozen(x0, layout, is_frozen)
@@ -156,6 +175,8 @@ class _Call:
                 sign=sign,
             )
             objective = objective if is_traced(max_steps) else objective.within(max_steps)
+            if self.trunk is not None:
+                objective = replace(objective, first_step=checks.as_leaf(self.trunk.steps))
             params, state = jax.tree.map(example, (x0, objective.initial_state))
             loss, (extra, _) = objective.outputs
             recorder, metrics = trace_record(self.record, self.monitor, objective, params, layout)
@@ -165,29 +186,41 @@ class _Call:
                     rule, Point(step, params, loss, params, extra, state, None, None, sign), layout, aux
                 )
             point = Evaluation(step, cast(Leaves, all_params), loss, cast(Leaves, all_params), extra, state, state)
-            optimizers = [self._optimizer(optimizer, objective, point, layout) for optimizer in self.optimizers]
-        solvers = [solver_for(Problem(objective, x, rule, recorder), bool(options.keep_best)) for x in optimizers]
-        return _Traced(x0, layout, solvers, aux, metrics)
+            optimizers = [optimizer_for(candidate, objective, point, layout) for candidate in self.candidates]
+            point = point._replace(params=params, grad=params, next_state=[])
+            loggers = [self._logger(traced, point, layout, aux) for traced in optimizers]
+        if len({jax.tree.structure(logger and logger.outputs) for logger in loggers}) > 1:
+            raise TypeError("record: log must return the same names for every optimizer.")
+        solvers = []
+        for traced, logger in zip(optimizers, loggers, strict=True):
+            inherited = None if self.trunk is None else self.trunk.inherited(traced.layout)
+            problem = Problem(objective, traced.optimizer, rule, recorder, logger, inherited)
+            solvers.append(solver_for(problem, bool(options.keep_best)))
+        return _Traced(x0, layout, solvers, aux, metrics, [traced.layout for traced in optimizers])
 
     def frozen_by(self, traced: _Traced) -> set[int]:
         """The leaves that every optimizer freezes. Functions that get a whole tree of parameters need them all."""
         has_own_rule = not all(isinstance(rule, rules.Builtin) for rule, _ in rules.parts(self.rule))
-        if has_own_rule or self.options.grad or self.options.project or (self.record and self.record.params):
+        wants_all = self.options.grad or self.options.project or self.options.eval_params
+        if has_own_rule or wants_all or (self.record and self.record.params):
             return set()
 
         def frozen(optimizer: Optimizer) -> set[int]:
             if not isinstance(optimizer, Descent):
                 return {leaf for leaf, is_frozen in enumerate(optimizer.traits.frozen) if is_frozen}
-            rates = [self.rates[owner] for owner in jax.tree.leaves(self.owners)]
+            rates = [self.candidates[0].rates[owner] for owner in jax.tree.leaves(self.candidates[0].owners)]
             return {leaf for leaf, rate in enumerate(rates) if isinstance(rate, np.ndarray) and rate == 0}
 
         return set.intersection(*(frozen(solver.problem.optimizer) for solver in traced.solvers))
 
-    def _optimizer(self, given: object, objective: Objective, point: Evaluation, layout: Layout) -> Optimizer:
-        optimizer = _optimizer(given, self.rates, self.owners, self.hyperparams, objective, point, layout)
-        if not layout.is_frozen:
-            return optimizer
-        return WithFrozen(optimizer, list(map(fresh, layout.fixed[-sum(layout.is_frozen) :])), layout.is_frozen)
+    def _logger(
+        self, traced: Traced, point: Evaluation, layout: Layout, aux: Structure[ArrayTree]
+    ) -> Program[Logs] | None:
+        if self.record is None or (self.record.log is None and all(leaf.ndim for leaf in point.aux)):
+            return None
+        state = jax.eval_shape(lambda rule, x: rule.init(x), jax.tree.map(example, traced.optimizer), point.params)
+        sign, rates = -1 if self.options.maximize else 1, (self.candidates[0].rates, self.candidates[0].owners)
+        return trace_logs(self.record.log, point, state, sign, (layout, aux, traced.layout), rates)
 
 
 def _needs_exact_products(x0: Leaves, rule: Rule | None, has_batches: bool) -> bool:
@@ -195,42 +228,6 @@ def _needs_exact_products(x0: Leaves, rule: Rule | None, has_batches: bool) -> b
     lenient = (EarlyStopping, AtMinimum) if has_batches else EarlyStopping
     is_small = sum(example(leaf).size for leaf in x0) <= MOST_DENSE
     return is_small or not all(isinstance(part, lenient) for part, _ in rules.parts(rule))
-
-
-def _optimizer(
-    optimizer: object,
-    rates: list[Rate],
-    owners: ArrayTree,
-    hyperparams: dict[str, object],
-    objective: Objective,
-    point: Evaluation,
-    layout: Layout,
-) -> Optimizer:
-    if optimizer is None:
-        if hyperparams:
-            raise TypeError("hyperparams need a factory to go to, such as optimizer=optax.sgd.")
-        if rates:
-            traced = [trace_schedule(rate) if callable(rate) else rate for rate in rates]
-            return Descent(traced, tuple(first for first, *_ in layout.packing.group(jax.tree.leaves(owners))))
-        if objective.streams or (objective.reads_state and objective.loss.program.is_random):
-            raise ValueError(
-                "gdjax cannot choose its own steps on batches or random draws, whose noise misleads the choice: "
-                "give a learning_rate, or sweep over several."
-            )
-        return SelfTuning()
-    is_built = is_transformation(optimizer)
-    if not is_built and not callable(optimizer):
-        raise TypeError(f"optimizer must be like optax.adam(1e-3) or optax.adam, not {optimizer!r}.")
-    if is_built and (rates or hyperparams):
-        raise TypeError(
-            "optimizer is already built, so learning_rate and hyperparams cannot reach it: "
-            "leave them out, or pass a factory, such as optimizer=optax.adam."
-        )
-
-    plain: list[object] = [float(rate) if isinstance(rate, np.ndarray) else rate for rate in rates]
-    return trace_optimizer(
-        optimizer, Settings(plain, hyperparams, tuple(jax.tree.leaves(owners))), objective, point, layout
-    )
 
 
 def _mark_thresholds(rule: Rule | None, grid: Grid) -> Rule | None:

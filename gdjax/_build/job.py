@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from gdjax._build.branches import Trunk
+from gdjax._build.opt_state import StateLayout
 from gdjax._inputs.axes import Grid
 from gdjax._inputs.data import Window
 from gdjax._inputs.layout import Layout
@@ -43,6 +45,8 @@ class Job:
     keep_best: bool
     frozen: frozenset[int]  # The leaves of the parameters that are not trained.
     arguments: Arguments
+    opt_layouts: list[StateLayout]  # One for each solver.
+    trunk: Trunk | None  # The result that the runs go on from.
 
     @property
     def problem(self) -> Problem:
@@ -57,6 +61,12 @@ class Job:
         return every if self.optimizer_axis is None else every[self.solver_of(every) == solver]
 
     def loader_of(self, lanes: np.ndarray) -> np.ndarray:
-        """For each lane, the first lane whose stream is made from the same values."""
+        """A number for each lane, which those share whose streams are made from the same values. Lane 0's is 0."""
         axes = {leaf.axis for leaf in jax.tree.leaves(self.arguments.loader_args) if isinstance(leaf, Swept)}
-        return sum((self.grid.position(axis, lanes) * self.grid.stride(axis) for axis in axes), np.zeros_like(lanes))
+        return self.grid.number(sorted(axes), lanes)
+
+    def first_steps(self, lanes: np.ndarray) -> np.ndarray:
+        """The step at which each lane starts."""
+        if self.trunk is None:
+            return np.zeros(len(lanes), np.int32)
+        return self.trunk.runs.columns.steps[self.trunk.run_of(lanes)].astype(np.int32)

@@ -10,6 +10,7 @@ from typing import Literal, cast
 import jax
 import numpy as np
 
+from gdjax._build.adapters import EvalParams
 from gdjax._build.pruning import Halving
 from gdjax._inputs import checks
 from gdjax._inputs.axes import Grid
@@ -33,6 +34,7 @@ class Options:
     schedule: object
     optimizer: object
     hyperparams: dict[str, object] | None
+    eval_params: EvalParams | None
     stop: Rule | None
     max_steps: int | float | jax.Array
     has_aux: bool
@@ -66,6 +68,7 @@ class Options:
         refuse_iterators(self.args)
         checks.function("grad", self.grad, "grad(params, *args)")
         checks.function("project", self.project, "project(params)")
+        checks.function("eval_params", self.eval_params, "eval_params(params, opt_state)")
         checks.function("callback", self.callback, "callback(snapshot)")
         if not isinstance(self.stop, Rule | None):
             raise TypeError(f"stop must be a rule, such as gdjax.stop.grad_norm(1e-5), or None; not {self.stop!r}.")

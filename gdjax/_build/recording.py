@@ -28,7 +28,8 @@ def trace_record(
         raise TypeError("monitor names a metric, so it needs record=gdjax.Record(metrics=...), which returns a dict.")
     if record is None:
         return None, None
-    settings = record.every, bool(record.params), _has_whole_rows(record, objective)
+    stride = record.metrics_every if record.metrics and record.metrics_every else record.every
+    settings = record.every, stride, bool(record.params), _has_whole_rows(record, objective)
     if record.metrics is None:
         return Recorder(None, *settings, None), None
     metrics, structure = _trace_metrics(record.metrics, as_tuple(record.args), params, objective.initial_state, layout)

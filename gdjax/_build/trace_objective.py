@@ -49,7 +49,7 @@ def trace_objective(
     def both(inputs: Leaves, params: Leaves, state: Leaves, draws: list[ArrayTree]) -> tuple[Value, Leaves]:
         if grad is None:
             return jax.value_and_grad(value, argnums=1, has_aux=True)(inputs, params, state, draws)
-        given = _like_params("grad", grad(*unpack(inputs, params, state, draws)), params, layout)
+        given = like_params("grad", grad(*unpack(inputs, params, state, draws)), params, layout)
         return value(inputs, params, state, draws), [sign * leaf for leaf in given]
 
     def trace_rows(sizes: list[int]) -> Loss:
@@ -62,7 +62,7 @@ def trace_objective(
 
     def projected(_: Leaves, params: Leaves) -> Leaves:
         assert project is not None
-        return _like_params("project", project(layout.params_tree(params)), params, layout)
+        return like_params("project", project(layout.params_tree(params)), params, layout)
 
     sizes = [stream.size for stream in streams if isinstance(stream, Minibatches)]
     loss = trace_rows(sizes)
@@ -74,7 +74,7 @@ def trace_objective(
     projection = None if project is None else trace("project", projected, [], params)
     state, places = list(map(fresh, layout.state)), range(len(params), len(params) + len(layout.state))
     reads_state = bool(state) and not loss.program.sources()[0].isdisjoint(places)
-    return Objective(loss, streams, whole_data, projection, state, sign, reads_state), aux_structures[-1]
+    return Objective(loss, streams, whole_data, projection, state, None, sign, reads_state), aux_structures[-1]
 
 
 def take_args(args: tuple[object, ...], layout: Layout) -> tuple[Leaves, list[Stream], Callable[..., list[object]]]:
@@ -188,8 +188,8 @@ def _as_loss(value: object, mend: str = "") -> Array:
     return loss.reshape(())
 
 
-def _like_params(name: str, tree: object, params: Leaves, layout: Layout) -> Leaves:
-    """What `grad` or `project` returned, as leaves that match the parameters."""
+def like_params(name: str, tree: object, params: Leaves, layout: Layout) -> Leaves:
+    """What the function `name` returned, as leaves that match the parameters."""
     model = layout.params_tree(params)
     if is_array(model) and isinstance(tree, list | tuple):
         tree = jnp.asarray(tree)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard, cast
@@ -13,25 +14,18 @@ import optax
 from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
+from gdjax._build.adapters import Adapter, EvalParams, adapters_for, kinds_in
 from gdjax._build.freezing import frozen_leaves
+from gdjax._build.opt_state import StateLayout
 from gdjax._build.parts import by_part
 from gdjax._inputs.layout import Layout
 from gdjax._solver.objective import STEP, Evaluation, Objective
-from gdjax._solver.optimizers import Optax, Traits
+from gdjax._solver.optimizers import Optax, Optimizer, Traits
 from gdjax._solver.tolerance import tolerance_of
 from gdjax._tracing.packing import Packing, on_packs
 from gdjax._tracing.program import Program, trace
 from gdjax._tracing.trees import Leaves, Structure, Swept, cast_like, common_type, example, is_numeric, split
 from gdjax._tracing.types import ArrayTree
-
-_OTHER_POINT = "reports another point than the one it differentiates"
-_REFUSED = {
-    "ScheduleFreeState": f"schedule_free {_OTHER_POINT}",
-    "LookaheadState": f"lookahead {_OTHER_POINT}",
-    "SAMState": f"sam {_OTHER_POINT}",
-    "HutchinsonState": "sophia needs the objective as a keyword of its own, obj_fn",
-    "DifferentiallyPrivateAggregateState": "dpsgd needs one gradient for each example",
-}
 
 
 class Settings(NamedTuple):
@@ -42,9 +36,15 @@ class Settings(NamedTuple):
     owners: tuple[int, ...]
 
 
+class Traced(NamedTuple):
+    optimizer: Optimizer
+    layout: StateLayout = StateLayout()
+    eval_params: tuple[EvalParams, ...] = ()  # What its adapters report, from the outermost in.
+
+
 def trace_optimizer(
     optimizer: object, settings: Settings, objective: Objective, point: Evaluation, layout: Layout
-) -> Optax:
+) -> Traced:
     """Trace a transformation, or what a factory makes of `settings`. Swept settings are known only inside a lane."""
     bound, structure = split(settings, lambda leaf: isinstance(leaf, Swept))
     examples, inputs = jax.tree.flatten(
@@ -54,9 +54,12 @@ def trace_optimizer(
     is_plain = all(isinstance(leaf, Swept | int | float) for leaf in jax.tree.leaves(settings))
     is_fixed = is_plain and optimizer is vars(optax).get(getattr(optimizer, "__name__", ""))
     key = tuple(map(type, structure.slots)), jax.enable_x64.value, jax.default_matmul_precision.value
+    tracer = _trace_once if is_fixed else _trace
+    traced = functools.partial(
+        tracer, optimizer, structure, layout.params_structure, layout.packing, inputs, tuple(examples), key
+    )
     try:
-        tracer = _trace_once if is_fixed else _trace
-        made = tracer(optimizer, structure, layout.params_structure, layout.packing, inputs, tuple(examples), key)
+        made = _with_rate_as_number(traced) if any(map(callable, settings.rates)) else traced(False)
     except TypeError as error:
         if not bound or not isinstance(error.__cause__, jax.errors.JAXTypeError):
             raise
@@ -64,7 +67,20 @@ def trace_optimizer(
             "optimizer needs a swept setting as a plain Python number. Build one optimizer for each value, and pass "
             "optimizer=over({label: optimizer}); or, for a schedule's peak, multiply a fixed schedule by the rate."
         ) from error
-    return Optax(replace(made.init_program, bound=bound), replace(made.update_program, bound=bound), made.traits)
+    rule = cast(Optax, made.optimizer)
+    first, later = replace(rule.init_program, bound=bound), replace(rule.update_program, bound=bound)
+    return made._replace(optimizer=Optax(first, later, rule.traits))
+
+
+def _with_rate_as_number(traced: Callable[[bool], Traced]) -> Traced:
+    """A factory gets a schedule as it is. One that computes with its rate is called anew with each step's."""
+    try:
+        return traced(False)
+    except (TypeError, AttributeError) as error:
+        try:
+            return traced(True)
+        except (TypeError, AttributeError):
+            raise error from error.__cause__
 
 
 def _trace(
@@ -75,23 +91,30 @@ def _trace(
     inputs: jax.tree_util.PyTreeDef,
     examples: tuple[ShapeDtypeStruct, ...],
     _key: object,
-) -> Optax:
+    evaluates_rates: bool,
+) -> Traced:
     bound, objective, point = jax.tree.unflatten(inputs, examples)
 
-    def make(bound: Leaves) -> optax.GradientTransformation:
-        if callable(optimizer):
-            return _from_factory(optimizer, settings.fill(bound), point.loss.dtype)
-        return cast(optax.GradientTransformation, optimizer)
+    def make(bound: Leaves, step: Array) -> optax.GradientTransformation:
+        if not callable(optimizer):
+            return cast(optax.GradientTransformation, optimizer)
+        given = settings.fill(bound)
+        rates = [rate(step) if evaluates_rates and callable(rate) else rate for rate in given.rates]
+        if len(rates) > 1 and rule.adapters:
+            raise ValueError(
+                "optimizer: schedule-free, SAM, lookahead and Sophia take one rate, not one for each part."
+            )
+        return _from_factory(optimizer, given._replace(rates=rates), point.loss.dtype)
 
     # A Python loop lets the state grow, as from the integer 0 to an array of floats. A compiled loop must start so.
     rule, searched = _OnPacks(make, params, packing), None
-    while not rule.is_settled or (rule.searches and searched is None):
-        searched = objective if rule.searches else None  # Only a line search needs the function and its data.
-        seen = point if rule.searches else point._replace(model_state=[])
+    while not rule.is_settled or (rule.evaluates and searched is None):
+        searched = objective if rule.evaluates else None  # Few optimizers need the function and its data.
+        seen = point if rule.evaluates else point._replace(model_state=[])
         first = trace("optimizer", rule.init, bound, point.params, lift_numbers=True)
         later = trace("optimizer", rule.update, bound, first.outputs, searched, seen, lift_numbers=True)
-
     counters, kinds, searches = _counters(first, later), rule.kinds, rule.searches
+    reported = tuple(adapter.eval_params for adapter in rule.adapters or () if adapter.eval_params)
     first_param = len(jax.tree.leaves((first.outputs, searched, point.step)))
     read = set().union(*later.sources()[: len(point.params)])
     count = sum(map(len, packing.packs))
@@ -100,41 +123,51 @@ def _trace(
         update = later.code.jaxpr, first_gradient, len(bound)
     else:
         update = rule.on_leaves.jaxpr, count, 2 * count
+    counts_steps = bool(kinds & {"ScaleByScheduleState", "WrappedScheduleState"}) and "MultiStepsState" not in kinds
     traits = Traits(
-        may_pause=bool(first.outputs) and not searches,  # A line search that returns zero has given up.
-        reads_step=bool(counters),
+        may_pause=(bool(first.outputs) or evaluates_rates) and not searches,  # A search that returns zero has given up.
+        reads_step=bool(counters) or evaluates_rates,
         searches=searches,
-        may_freeze=not searches,
-        has_schedule=bool(kinds & {"ScaleByScheduleState", "WrappedScheduleState"}) and "MultiStepsState" not in kinds,
-        reads_params=not searches and not read.isdisjoint(range(first_param, first_param + len(point.params))),
+        evaluates=rule.evaluates,
+        may_freeze=not rule.evaluates,
+        has_schedule=counts_steps or evaluates_rates,
+        reads_params=not rule.evaluates and not read.isdisjoint(range(first_param, first_param + len(point.params))),
         tolerance=tolerance_of(*update, packing),
-        frozen=() if searches else frozen_leaves(*update, count),
+        frozen=() if rule.evaluates or reported else frozen_leaves(*update, count),
         counters=counters,
     )
-    return Optax(first, later, traits)
+    return Traced(Optax(first, later, traits), rule.layout, reported)
 
 
 class _OnPacks:
     """A transformation as two functions of packs, and what tracing them has shown."""
 
     def __init__(
-        self, make: Callable[[Leaves], optax.GradientTransformation], params: Structure[ArrayTree], packing: Packing
+        self,
+        make: Callable[[Leaves, Array], optax.GradientTransformation],
+        params: Structure[ArrayTree],
+        packing: Packing,
     ) -> None:
         self._make, self._params, self._packing = make, params, packing
         self._types: list[ShapeDtypeStruct] = []  # Those that hold every state so far.
         self.is_settled = False  # Whether the last update returned a state that its own types hold.
         self.kinds: set[str] = set()
-        self.searches = False
+        self.searches = self.evaluates = False
+        self.adapters: list[Adapter] | None = None
         self.on_leaves: ClosedJaxpr | None = None  # The update before its leaves were packed, if any were.
+
+    @property
+    def layout(self) -> StateLayout:
+        return StateLayout(self._state, self._state_packing)
 
     def init(self, bound: Leaves, packs: Leaves) -> Leaves:
         def on_leaves(leaves: Leaves) -> Leaves:
-            state = self._make(bound).init(self._params.fill(leaves))
-            self.kinds = _kinds_in(state)
-            for kind in self.kinds & _REFUSED.keys():
-                raise ValueError(
-                    f"optimizer: {_REFUSED[kind]}, which gdjax does not support. Use it in a loop of your own."
-                )
+            params = self._params.fill(leaves)
+            if self.adapters is None:
+                self.adapters, state = adapters_for(self._make(bound, jnp.int32(0)), params)
+            if self.adapters or self._types:
+                state = self._adapted(self._make(bound, jnp.int32(0))).init(params)
+            self.kinds = kinds_in(state)
             leaves, self._state = split(state, is_numeric)
             leaves = [jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in leaves]
             leaves = _as_types(leaves, self._types) if self._types else leaves
@@ -149,15 +182,21 @@ class _OnPacks:
         params, packing = self._params, self._packing
         count = sum(map(len, packing.packs))
 
+        def loss(tree: ArrayTree) -> Array:
+            self.evaluates = True
+            return point.loss if objective is None else objective.value_fn(point)(packing.pack(jax.tree.leaves(tree)))
+
         def value_fn(tree: ArrayTree) -> Array:
             self.searches = True
-            return point.loss if objective is None else objective.value_fn(point)(packing.pack(jax.tree.leaves(tree)))
+            return loss(tree)
 
         def on_leaves(leaves: Leaves) -> Leaves:
             x, grad, old = leaves[:count], leaves[count : 2 * count], leaves[2 * count :]
             downhill = params.fill(g.conj() if jnp.iscomplexobj(g) else g for g in grad)
             extra = {"value": point.loss, "grad": params.fill(grad), "value_fn": value_fn}
-            rule = optax.with_extra_args_support(self._make(bound))
+            if own := [adapter.keywords(loss) for adapter in self.adapters or () if adapter.keywords]:
+                extra = functools.reduce(operator.or_, own)  # SAM takes no others.
+            rule = optax.with_extra_args_support(self._adapted(self._make(bound, point.step)))
             with jax.numpy_dtype_promotion("standard"):  # A Python 0 in the state has become an array of integers.
                 updates, new = rule.update(downhill, self._state.fill(old), params.fill(x), **extra)
             new = list(map(jnp.asarray, split(new, is_numeric)[0]))
@@ -169,6 +208,13 @@ class _OnPacks:
         inputs = point.params + point.grad + state
         packs, self.on_leaves = on_packs(on_leaves, inputs, Packing(packing.packs + both.packs), lambda: both)
         return packs[: len(packing.packs)], packs[len(packing.packs) :]
+
+    def _adapted(self, rule: optax.GradientTransformation) -> optax.GradientTransformation:
+        for adapter in self.adapters or ():
+            if adapter.refusal:
+                raise ValueError(f"optimizer: {adapter.refusal}, which gdjax does not compute. Use a loop of your own.")
+            rule = adapter.wrap(rule)
+        return rule
 
 
 def _types_for(old: Leaves, new: Leaves) -> list[ShapeDtypeStruct]:
@@ -237,10 +283,3 @@ def _counters(init: Program[Leaves], update: Program[tuple[Leaves, Leaves]]) -> 
     counts = [i for i, leaf in enumerate(init.outputs) if leaf.shape == () and leaf.dtype == jnp.int32]
     at_first, later = init.sources(), update.sources()[len(update.outputs[0]) :]
     return tuple(i for i in counts if not at_first[i] and later[i] <= {i})
-
-
-def _kinds_in(state: optax.OptState) -> set[str]:
-    """The names of the classes that the state is made of, which tell what the transformation does."""
-    kinds: set[str] = set()
-    jax.tree.leaves(state, is_leaf=lambda part: bool(kinds.add(type(part).__name__)))  # type: ignore[func-returns-value]
-    return kinds

@@ -166,6 +166,8 @@ class Scheduler:
         furthest = max((int(part.step.max()) for part in self.parts), default=0)
         was_cut = any(np.any((part.step == furthest) & (part.cause == Cause.PRUNED)) for part in self.parts)
         step = furthest if was_cut else furthest - 1
+        if self.job.trunk is not None:
+            step = max(step, int(self.job.trunk.runs.columns.steps.max()))
         while prune and (step := prune.next_cut(step)) < max_steps:
             yield step
         yield max_steps

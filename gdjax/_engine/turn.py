@@ -48,6 +48,8 @@ class Turn:
     def begin(self, lanes: np.ndarray, saved: list[Part]) -> None:
         """Start the lanes, and then give those that are among the `saved` their states."""
         was_saved = np.concatenate([np.zeros(0, int), *(part.lanes for part in saved)])
+        if self.job.trunk is not None and self.job.trunk.runs.logs is not None:  # The trunk's last row is the first.
+            was_saved = lanes
         for group in self.groups:
             group.deal(lanes[self.job.solver_of(lanes) == group.index])
             self.workers.compile_ahead(group, group.first_stages)
@@ -89,8 +91,9 @@ class Turn:
             self._compile_report()
 
     def take_first_step(self) -> None:
-        if self.items is None or not self.items.fetch(0):
-            self._advance(0, 1)
+        now = self._now()
+        if now < self.job.max_steps and (self.items is None or not self.items.fetch(now)):
+            self._advance(now, now + 1)
 
     def scores(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The live lanes of all processes, and what they are ranked by at `step`."""

@@ -1,8 +1,9 @@
 """`over` marks an axis; a `Grid` collects the axes of one call."""
 
+import collections
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeGuard, TypeVar, cast
@@ -20,6 +21,7 @@ T = TypeVar("T")
 Settings = dict[str, dict[str, np.ndarray]]  # For each axis, all values along it by name: arrays, labels or pytrees.
 
 DATA_ROLES = ("start", "state", "args", "record")  # The arguments whose axes hold data, and not a choice of method.
+_TRUNK = "<trunk>"
 _REPEAT_WORDS = {"seed", "seeds", "fold", "repeat"}
 
 
@@ -43,24 +45,40 @@ def over(values: object, name: str | None = None) -> Over:
 
 
 class Grid:
-    """The axes of a call, in the order that they were met. Lanes are numbered in row-major order."""
+    """The axes of a call, in the order that they were met. Lanes are numbered in row-major order.
+
+    Where an optimizer does not take an axis's setting, only one lane stands for all its values, and the grid is flat.
+    """
 
     def __init__(self, is_sweep: bool) -> None:
         self.is_sweep = is_sweep
         self.sizes: dict[str, int] = {}
         self._members: dict[str, list[tuple[str, object]]] = {}  # The default name and the values of each `over`.
         self._unnamed: set[str] = set()
+        self._inherited: tuple[Settings, dict[str, str]] = {}, {}  # A trunk's settings and their roles.
+        self._flat: tuple[np.ndarray, dict[str, np.ndarray]] | None = None  # The points that are run, and `places`.
 
     @property
     def axes(self) -> dict[str, object]:
-        return {axis: members[0][1] for axis, members in self._members.items()}
+        if self._flat is not None:
+            return {"run": np.arange(self.size)}
+        return {axis: members[axis] for axis, members in self.settings()[0].items()}
+
+    @property
+    def is_flat(self) -> bool:
+        return self._flat is not None
+
+    @property
+    def counts(self) -> collections.Counter[str]:
+        """How many arguments move along each axis."""
+        return collections.Counter([*self._inherited[0], *(a for a, own in self._members.items() for _ in own)])
 
     def settings(self) -> tuple[Settings, dict[str, str]]:
         """All swept values, and the argument that each name stands for. An axis's own name shows its first values."""
-        settings: Settings = {}
+        settings: Settings = {axis: dict(self._inherited[0].get(axis, {})) for axis in self.sizes}
         roles = {axis: members[0][0].split(".")[0] for axis, members in self._members.items()}
         for axis, (first, *others) in self._members.items():
-            settings[axis] = {axis: cast(np.ndarray, first[1])}
+            settings[axis][axis] = cast(np.ndarray, first[1])
             # On a named axis that several settings share, the first goes by its own name too.
             has_second_name = others and first[0] != axis and roles[axis] not in DATA_ROLES
             for name, values in [first, *others] if has_second_name else others:
@@ -68,27 +86,61 @@ class Grid:
                 while name in roles:
                     name += "'"
                 settings[axis][name], roles[name] = cast(np.ndarray, values), role
-        return settings, roles
+        return settings, self._inherited[1] | roles
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.sizes.values())
+        return tuple(self.sizes.values()) if self._flat is None else self._flat[0].shape
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def stride(self, axis: str) -> int:
-        return math.prod(self.shape[list(self.sizes).index(axis) + 1 :])
-
     def position(self, axis: str, lanes: np.ndarray) -> np.ndarray:
-        stride = self.stride(axis)
-        return lanes // stride - lanes // (stride * self.sizes[axis]) * self.sizes[axis]  # NumPy's % is far slower.
+        if axis == _TRUNK:
+            return self.number(list(self._inherited[0]), lanes)
+        points = lanes if self._flat is None else self._flat[0][lanes]
+        stride = math.prod(list(self.sizes.values())[list(self.sizes).index(axis) + 1 :])
+        return points // stride - points // (stride * self.sizes[axis]) * self.sizes[axis]  # NumPy's % is far slower.
+
+    def number(self, axes: Iterable[str], lanes: np.ndarray) -> np.ndarray:
+        """For each lane, its row-major number on those axes alone."""
+        numbers = np.zeros_like(lanes)
+        for axis in axes:
+            numbers = numbers * self.sizes[axis] + self.position(axis, lanes)
+        return numbers
+
+    def places(self) -> dict[str, np.ndarray]:
+        """Each lane's position on each axis, which is -1 where its optimizer does not take that setting."""
+        if self._flat is not None:
+            return self._flat[1]
+        return {axis: self.position(axis, np.arange(self.size)).astype(np.int32) for axis in self.sizes}
 
     def without_seeds(self, lanes: np.ndarray) -> np.ndarray:
         """A number for each lane, which the seeds of one setting share. With no other axis, each seed has its own."""
         seeds = seed_axes(self.settings()[0])
-        return lanes - sum(self.position(a, lanes) * self.stride(a) for a in seeds if len(seeds) < len(self.sizes))
+        return self.number([axis for axis in self.sizes if axis not in seeds] or seeds, lanes)
+
+    def inherit(self, settings: Settings, shape: tuple[int, ...], roles: dict[str, str]) -> str:
+        """Begin with a trunk's axes. Returns the name of an axis that runs through all its runs."""
+        if not self.is_sweep:
+            raise TypeError("x0 is a Sweep, but this call makes one run: call gdjax.sweep, or pick one of its runs.")
+        names = {name for members in settings.values() for name in members}
+        self.sizes = dict(zip(settings, shape, strict=True))
+        self._inherited = settings, {name: role for name, role in roles.items() if name in names}
+        return _TRUNK
+
+    def leave_out(self, axis: str, unused: list[set[str]]) -> None:
+        """At position `i` of `axis`, the axes `unused[i]` make no difference. This comes after all axes are added."""
+        if not any(unused):
+            return
+        places, is_run = self.places(), np.ones(self.size, bool)
+        for position, others in enumerate(unused):
+            is_here = places[axis] == position
+            for other in others:
+                is_run &= ~is_here | (places[other] == 0)
+                places[other][is_here] = -1
+        self._flat = np.flatnonzero(is_run), {name: at[is_run] for name, at in places.items()}
 
     def by_lane(self, leaves: Leaves, lanes: np.ndarray) -> Leaves:
         """Each leaf's value in each of `lanes`."""
@@ -122,13 +174,8 @@ class Grid:
         if not any(isinstance(leaf, Over) for leaf in jax.tree.leaves(tree)):
             return tree
         if type(tree) is dict:  # Axes keep the order in which they were written, where JAX would sort the keys.
-            return cast(
-                T,
-                {
-                    key: self.mark(value, f"{default}.{key}".lstrip("."))
-                    for key, value in cast(dict[str, object], tree).items()
-                },
-            )
+            items = cast(dict[str, object], tree).items()
+            return cast(T, {key: self.mark(value, f"{default}.{key}".lstrip(".")) for key, value in items})
         children, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda child: child is not tree)
         names = (f"{default}.{jax.tree_util.keystr(path, simple=True)}".lstrip(".") for path, _ in children)
         return jax.tree.unflatten(treedef, map(self.mark, (child for _, child in children), names))
@@ -157,6 +204,9 @@ class Grid:
                 f"Axes named {name!r} move together, but have {self.sizes[name]} and {size} values: "
                 "give them one length, or different names to form a grid."
             )
+        old = self._inherited[0].get(name, {}).get(name)
+        if is_labels(values) and is_labels(old) and old != values and set(old) == set(values):
+            raise ValueError(f"The axis {name!r} of x0 has the order {old}: give its labels in that order.")
         members = self._members.setdefault(name, [])
         members.insert(0 if is_labels(values) else len(members), (default, values))  # Labels say the most.
         return name

@@ -21,8 +21,8 @@ from gdjax._tracing.trees import Leaves, node, select, static
 class _Masked(Problem):
     moves: Array
 
-    def apply_updates(self, params: Leaves, updates: Leaves) -> Leaves:
-        return select(self.moves, Problem.apply_updates(self, params, updates), params)
+    def accepted(self, new: Leaves, old: Leaves) -> Leaves:
+        return select(self.moves, new, old)
 
 
 @node
@@ -55,7 +55,7 @@ def block(
     def one(state: State, now: Array) -> tuple[State, History | None]:
         moves = state.running & (now < end) & (state.step == now if own_end is None else state.step < own_end)
         state = step(solver, state, moves, now if own_end is None else None, repeats=False)
-        return state, solver.problem.row(state.run.point) if has_rows else None
+        return state, solver.row(state, solver.cadence.has_quick_metrics) if has_rows else None
 
     return lax.scan(one, state, steps, unroll=unroll)
 
@@ -74,7 +74,7 @@ def step(
     `repeats` says whether the device gives the same result twice, which a GPU's sums need not.
     """
     problem, run, old = solver.problem, state.run, state.run.point
-    masked = solver.with_problem(_Masked(problem.objective, problem.optimizer, problem.rule, problem.recorder, moves))
+    masked = solver.with_problem(_Masked(**vars(problem), moves=moves))
     opt_state = [(counters or {}).get(index, leaf) for index, leaf in enumerate(run.opt_state)]
     on_clock = replace(run, point=old if now is None else old._replace(step=now), opt_state=opt_state)
     moved, _ = masked.step(state.with_run(on_clock))

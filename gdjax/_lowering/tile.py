@@ -151,7 +151,9 @@ class Tile:
             own_ends = None if cadence.needs_clock else next_sync(old.step, until)
             now, state, quick_rows = self._steps((now, old, rows if has_quick_rows else None), end, own_ends)
             state, row = sync(state, now, old.step)
-            return now, state, quick_rows if has_quick_rows else self._write(rows, row, now)
+            rows = quick_rows if has_quick_rows else rows
+            has_more = not has_quick_rows or (recorder and recorder.metrics and not cadence.has_quick_metrics)
+            return now, state, self._write(rows, row, now) if has_more else rows
 
         def block_in_windows(carry: _Carry) -> _Carry:
             now, state, rows = carry
@@ -159,7 +161,11 @@ class Tile:
             now = now + jnp.minimum(every - now % every, last - now) if every else last
             ends = jnp.full_like(state.step, now) if every else state.step + jnp.minimum(length, until - state.step)
             state = window.advance(self.definition.fill, state, ends, self.per_lane, self.shared, self.plan.block)
-            return now, state, self._write(rows, self._row(state), now)
+            return (
+                now,
+                state,
+                self._write(rows, self._row(state, recorder.has_metrics_at(now) if recorder else False), now),
+            )
 
         rows = None
         if recorder:
@@ -198,7 +204,9 @@ class Tile:
             ):  # XLA would make this loop one slow function, unless it holds a sort. `now` is the less.
                 now = lax.sort(jnp.stack([now, end]))[0]
             carry = now if is_lone else now + 1, state, rows
-            return carry if rows is None else (carry[0], state, self._write(rows, self._row(state), clock(carry)))
+            if rows is None:
+                return carry
+            return carry[0], state, self._write(rows, self._row(state, self.cadence.has_quick_metrics), clock(carry))
 
         def block(carry: _Carry) -> _Carry:
             now, state, rows = carry
@@ -229,8 +237,8 @@ class Tile:
         }
         return self._each(partial(masking.step, now=now, counters=counters, repeats=not self.plan.on_gpu), state, moves)
 
-    def _row(self, state: State) -> History | None:
-        return self._each(lambda solver, state: solver.problem.row(state.run.point), state)
+    def _row(self, state: State, wants_metrics: Array | bool) -> History | None:
+        return self._each(lambda solver, state: solver.row(state, wants_metrics), state)
 
     def _write(self, rows: History | None, row: History | None, now: Array) -> History | None:
         """Between two rows, this writes where the next one will go."""

@@ -49,6 +49,16 @@ def without_pruned(runs: Table, scores: np.ndarray) -> np.ndarray:
     return np.where(reach < reach.max(where=scores < np.inf, initial=0), np.inf, scores)
 
 
+def winners(runs: Table, scores: np.ndarray, across: list[str], per: list[str]) -> np.ndarray:
+    """For each place on the axes `per`, the runs of the setting with the best median `across` others."""
+    parts, scores, chosen = settings.groups(runs, per), np.where(np.isnan(scores), np.inf, scores).ravel(), []
+    for part in range(parts.max() + 1):
+        found = settings.medians(runs, without_pruned(runs, np.where(parts == part, scores, np.inf)), across)
+        if (found.median < np.inf).any():
+            chosen.append(np.flatnonzero(found.group == np.nanargmin(found.median)))
+    return np.concatenate([np.zeros(0, int), *chosen])
+
+
 def far_worse(runs: Table) -> np.ndarray:
     """The runs that converged at a far worse loss than another run on the same problem reached, as dead networks do."""
 

@@ -48,3 +48,10 @@ def as_logs(curves: Curves, ndim: int) -> list[Log]:
     lanes, rows = np.nonzero(padded.step >= 0)
     last = np.arange(len(padded.step)), np.bincount(lanes) - 1
     return [Log(lanes, ragged.pick(padded, (lanes, rows)), ragged.pick(padded, last))]
+
+
+def ends(curves: Curves, lanes: np.ndarray) -> History:
+    """The last row of each of `lanes`, without its parameters."""
+    logs = as_logs(curves, lanes.ndim)
+    numbers = lanes if isinstance(curves, list) else np.arange(lanes.size).reshape(lanes.shape)
+    return ragged.pick(ragged.concatenate([log.ends._replace(params=None) for log in logs]), numbers)

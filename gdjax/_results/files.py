@@ -85,7 +85,7 @@ def _history_to_save(curves: Curves) -> dict[str, object]:
 
 def _saved_history(saved: dict[str, object] | None) -> Curves | None:
     def rows(table: object) -> History:
-        return History(**cast(dict[str, np.ndarray], table))
+        return History._make(map(cast(dict[str, np.ndarray], table).get, History._fields))
 
     if saved is None or "rows" in saved:
         return None if saved is None else rows(saved["rows"])

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._inputs.axes import Settings
-from gdjax._results import curves, ragged
+from gdjax._results import curves, opt_states, ragged
 from gdjax._results.curves import Curves
 from gdjax._results.pieces import Checkpoint
 from gdjax._solver.evidence import Evidence
@@ -101,6 +101,11 @@ class Outcome:
     @functools.cached_property
     def state(self) -> ArrayTree:
         return ragged.stacked(self.columns.state)
+
+    @functools.cached_property
+    def opt_state(self) -> object:
+        """The optimizer's last state. It is None under `jit`, and for runs that did not keep their parameters."""
+        return opt_states.of_runs(self.checkpoint, self.shape)
 
     @property
     def loss(self) -> np.ndarray:

@@ -1,12 +1,13 @@
 """What a result keeps for `resume`: pieces, each with runs of one call and optimizer. See `docs/files.md`."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import jax
 import numpy as np
 
 from gdjax._results import ragged
 from gdjax._solver.response import Responses
+from gdjax._tracing.trees import Structure
 
 CallRecord = dict[str, str | np.ndarray]
 Values = dict[str, list[np.ndarray]]  # For each argument, a digest of each leaf; of a swept one, a row for each run.
@@ -18,6 +19,7 @@ class Piece(TypedDict):
     values: Values
     state: dict[str, list[np.ndarray]]  # Runs that did not keep their parameters have only `step` and `cause`.
     responses: Responses | np.ndarray | None  # Formats 1 and 2 have none.
+    opt_structure: NotRequired[Structure[object]]  # optax's tree for the optimizer's state. A file cannot hold it.
 
 
 class Checkpoint(TypedDict):
@@ -36,7 +38,7 @@ def take(checkpoint: Checkpoint | None, chosen: np.ndarray, count: int) -> Check
         values = jax.tree.map(lambda leaf: leaf[order[runs]] if leaf.ndim > 1 else leaf, piece["values"])
         state, responses = ragged.pick(piece["state"], order[runs]), piece["responses"]
         responses = None if responses is None else responses[order[runs]]
-        return Piece(call=piece["call"], runs=runs, values=values, state=state, responses=responses)
+        return piece | {"runs": runs, "values": values, "state": state, "responses": responses}
 
     pieces = [found for found in map(part, checkpoint["pieces"]) if len(found["runs"])]
     return Checkpoint(pieces=pieces, is_part=checkpoint["is_part"] or len(chosen) < count)
@@ -44,10 +46,10 @@ def take(checkpoint: Checkpoint | None, chosen: np.ndarray, count: int) -> Check
 
 def computed(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with nothing but plain data."""
-    pieces = [
-        piece if piece["responses"] is None else piece | {"responses": np.asarray(piece["responses"])}
-        for piece in checkpoint["pieces"]
-    ]
+    pieces = [piece.copy() for piece in checkpoint["pieces"]]
+    for piece in pieces:
+        piece["responses"] = None if piece["responses"] is None else np.asarray(piece["responses"])
+        piece.pop("opt_structure", None)
     return Checkpoint(pieces=pieces, is_part=checkpoint["is_part"])
 
 

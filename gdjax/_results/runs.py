@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 Place = int | np.integer | str
+Names = str | Sequence[str]
 Criterion = str | Callable[[Result], SupportsFloat] | None
 
 
@@ -89,12 +90,12 @@ class Sweep(Table):
         return Sweep.of(joining.select(self, wanted))
 
     @overload
-    def best(self, by: Criterion = None, across: None = None) -> Result: ...
-
+    def best(self, by: Criterion = None, across: None = None, per: None = None) -> Result: ...
     @overload
-    def best(self, by: Criterion = None, *, across: str | Sequence[str]) -> "Sweep": ...
-
-    def best(self, by: Criterion = None, across: str | Sequence[str] | None = None) -> "Result | Sweep":
+    def best(self, by: Criterion = None, *, across: Names, per: Names | None = None) -> "Sweep": ...
+    @overload
+    def best(self, by: Criterion = None, across: None = None, *, per: Names) -> "Sweep": ...
+    def best(self, by: Criterion = None, across: Names | None = None, per: Names | None = None) -> "Result | Sweep":
         """The best of the runs that did not fail; or with `across`, all runs of the setting with the best median.
 
         A run that was pruned never wins over one that went further.
@@ -104,6 +105,8 @@ class Sweep(Table):
                 converge at a loss that is not far worse than the best; or a function of a `Result`, for its lowest
                 value. By default it is the call's `monitor`, or else the loss.
             across: The axis, or axes, whose runs are repeats, such as "seed". A failed run counts as the worst.
+            per: The axis, or axes, such as "optimizer", for each of whose values to pick a winner. One whose runs all
+                failed has none.
         """
         self._require_plain()
         if callable(by):
@@ -117,20 +120,24 @@ class Sweep(Table):
         if not (scores < np.inf).any():
             reason = "no run converged near the best loss" if by == "steps" else "every run failed, or scored NaN"
             raise ValueError(f"There is no best run: {reason}. Print the sweep for advice.")
-        scores = analysis.without_pruned(self, scores)
-        if across is None:
-            return self[np.unravel_index(np.nanargmin(scores), self.shape)]
-        repeats = [settings.axis_of(self, name) for name in ([across] if isinstance(across, str) else across)]
-        found = settings.medians(self, np.where(np.isnan(scores), np.inf, scores), repeats)
-        if not (found.median < np.inf).any():
+        if across is None and per is None:
+            return self[np.unravel_index(np.nanargmin(analysis.without_pruned(self, scores)), self.shape)]
+        repeats, apart = (self._axes_of(names) for names in (across, per))
+        if not len(chosen := analysis.winners(self, scores, repeats, apart)):
             raise ValueError(
                 f"There is no best setting across {across}: at each, half of the runs failed or were pruned, or they "
                 "were cut short at different steps. Pruning keeps together an axis that is called a seed or a fold."
             )
-        chosen = np.flatnonzero(found.group == np.nanargmin(found.median))
-        return Sweep.of(
-            joining.arrange(joining.Listing.of(self), chosen, [a for a in self.settings if a not in repeats])
-        )
+        table = joining.Listing.of(self)
+        if apart:  # These have the winners print as a table, with the measure that they won by.
+            marks = (
+                [(axis, "per") for axis in apart]
+                + [(axis, "across") for axis in repeats]
+                + [(by, "by")] * isinstance(by, str)
+            )
+            table = table._replace(roles=(*cast(list[tuple[str, str]], marks), *table.roles))
+        pinned = [axis for axis in self.settings if axis not in repeats + apart]
+        return Sweep.of(joining.arrange(table, chosen, pinned))
 
     def minima(self, tol: float = 1e-3) -> list[Minimum]:
         """The distinct points that converged runs reached, best first. Points within `tol` count as one."""
@@ -162,6 +169,9 @@ class Sweep(Table):
     @property
     def _is_plain(self) -> bool:
         return not is_traced(self.cause) and len(self.shape) == len(self.axes)
+
+    def _axes_of(self, names: Names | None) -> list[str]:
+        return [settings.axis_of(self, name) for name in ([names] if isinstance(names, str) else names or ())]
 
     def _require_plain(self) -> None:
         if not self._is_plain:

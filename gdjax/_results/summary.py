@@ -6,20 +6,22 @@ from html import escape
 import numpy as np
 
 from gdjax._inputs.axes import is_labels
-from gdjax._results import advice, analysis, picking, settings
+from gdjax._results import advice, analysis, edges, joining, picking, settings
 from gdjax._results.medians import Medians
-from gdjax._results.messages import brief, explain, steps
+from gdjax._results.messages import explain, steps
 from gdjax._results.outcome import Table
 from gdjax._solver.status import Cause, Status
 
 
 def text(runs: Table) -> str:
-    lines = [_title(runs)]
-    for label, content in _rows(runs):
-        lines.append(
-            textwrap.fill(content, 100, initial_indent=f"  {label:<10} ", subsequent_indent=" " * 13, max_lines=4)
-        )
-    return "\n".join(lines)
+    rows = _rows(runs)
+    width = min(max(10, *(len(label) for label, _ in rows)), 30)
+    indent = " " * (width + 3)
+    lines = [
+        textwrap.fill(text, 100, initial_indent=f"  {label:<{width}} ", subsequent_indent=indent, max_lines=4)
+        for label, text in rows
+    ]
+    return "\n".join([_title(runs), *lines])
 
 
 def html(runs: Table) -> str:
@@ -49,23 +51,69 @@ def _rows(runs: Table) -> list[tuple[str, str]]:
     status = ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status])
     if poor := np.count_nonzero(analysis.far_worse(runs)):
         status = status.replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)")
-    rows, notes, seeds = [("status", status)], list[str](), settings.seeds(runs)
+    rows, seeds = [("status", status)], settings.seeds(runs)
+    if per := _marked(runs, "per"):
+        return rows + _winners(runs, per, _marked(runs, "across"), next(iter(_marked(runs, "by")), None))
     scores = analysis.without_pruned(runs, analysis.scores(runs))
     found, quickest = (settings.medians(runs, costs, seeds) for costs in (scores, analysis.costs(runs, "steps")))
-    has_winner = bool((found.median < np.inf).any())
     if np.isfinite(scores).any():
         rows.append(("best", _median(runs, found, seeds) if seeds else _run(runs, int(scores.argmin()))))
     if (quickest.median < np.inf).any():
         at, steps = int(quickest.typical[np.nanargmin(quickest.median)]), np.nanmin(quickest.median)
         median = f"median {steps:,g} steps across {' and '.join(seeds)}, at {settings.describe(runs, at, seeds)}"
         rows.append(("quickest", median if seeds else _run(runs, at)))
-    for rate in settings.rates(runs)[:3]:
-        rows += _diverged(runs, rate)
-        notes += _grid_advice(runs, rate, found, quickest, seeds) if has_winner else []
-    notes = _why_none_converged(runs, advises=not notes) + notes  # What the grid shows outweighs one run's advice.
-    if (repeats := settings.repeats(runs)) != seeds and len(repeats) < len(runs.settings) and has_winner:
+    if optimizers := _by_optimizer(runs):
+        rows += _winners(runs, [_optimizer_axes(runs)[0]], seeds, None)
+        notes = [f"{label}: {note}" for label, own in optimizers.items() for note in edges.notes(own)]
+    else:
+        notes = edges.notes(runs)
+    rows += [row for rate in settings.rates(runs)[:3] for row in _diverged(runs, rate)]
+    repeats = settings.repeats(runs)
+    if repeats != seeds and len(repeats) < len(runs.settings) and (found.median < np.inf).any():
         rows.append(("median", _median(runs, settings.medians(runs, scores, repeats), repeats).removeprefix("median ")))
+    notes = _why_none_converged(runs, advises=not notes) + notes  # What the grid shows outweighs one run's advice.
     return rows + [("note", note) for note in notes + (_runner_up(runs, found, seeds) if seeds else [])]
+
+
+def _marked(runs: Table, mark: str) -> list[str]:
+    """What `best(per=...)` was given."""
+    return [name for name, role in runs.roles if role == mark and (mark == "by" or name in runs.settings)]
+
+
+def _optimizer_axes(runs: Table) -> list[str]:
+    axes = [axis for axis in runs.settings if axis == "optimizer" or (axis, "optimizer") in runs.roles]
+    return [axis for axis in axes if is_labels(runs.settings[axis][axis]) and np.ptp(settings.places(runs)[axis])]
+
+
+def _by_optimizer(runs: Table) -> dict[str, Table]:
+    """The runs of each, if there are several."""
+    if not (axes := _optimizer_axes(runs)):
+        return {}
+    table, labels = joining.Listing.of(runs)._replace(checkpoint=None), runs.settings[axes[0]][axes[0]]
+    places = table.places[axes[0]]
+    return {
+        str(labels[at]): joining.arrange(table, np.flatnonzero(places == at), axes[:1])
+        for at in np.unique(places[places >= 0])
+    }
+
+
+def _winners(runs: Table, per: list[str], across: list[str], by: str | None) -> list[tuple[str, str]]:
+    """A row for each place on the axes `per`, in columns: its best median, the repeats' range and its setting."""
+    name, _, sign = ("steps", None, 1) if by == "steps" else analysis.measure(runs, by)
+    costs, parts = analysis.costs(runs, by).ravel(), settings.groups(runs, per)
+    chosen, cells = analysis.winners(runs, costs, across, per), []
+    for part in range(parts.max() + 1):
+        first, own = int(np.argmax(parts == part)), chosen[parts[chosen] == part]
+        label = settings.describe(runs, first, [axis for axis in runs.settings if axis not in per])
+        label = label.partition("=")[2] if is_labels(runs.settings[per[0]][per[0]]) and len(per) == 1 else label
+        if not len(own):
+            cells.append([label, "no run to pick", "", ""])
+            continue
+        values, setting = sign * costs[own], settings.describe(runs, int(own[0]), per + across)
+        spread = f"({values.min():.3g} to {values.max():.3g})" if across else ""
+        cells.append([label, f"{name} {np.median(values):.4g}", spread, setting and f"at {setting}"])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [(row[0], "  ".join(filter(None, map(str.ljust, row[1:], widths[1:]))).rstrip()) for row in cells]
 
 
 def _run(runs: Table, number: int) -> str:
@@ -118,32 +166,6 @@ def _diverged(runs: Table, rate: str) -> list[tuple[str, str]]:
 def _range(rates: np.ndarray) -> str:
     low, high = rates.min(), rates.max()
     return f"{low:.6g}" if low == high else f"from {low:.6g} to {high:.6g}"
-
-
-def _grid_advice(runs: Table, rate: str, found: Medians, quickest: Medians, seeds: list[str]) -> list[str]:
-    axis, winner, label = settings.axis_of(runs, rate), np.nanargmin(found.median), "best"
-    if list(settings.shown(runs, [axis])) != [rate] or not runs.steps.any():
-        return []  # Other settings move with the rate.
-    is_tied = analysis.ties(runs, found) & (quickest.median < np.inf)
-    if is_tied.any():  # Runs that converged to the best loss differ by rounding, so the quickest is the one to judge.
-        tied = np.where(is_tied, quickest.median, np.inf).argmin()
-        winner, label = tied, "best" if tied == winner else "quickest"
-    rates = settings.column(runs, rate)[found.typical]
-    lines = settings.groups(runs, [other for other in runs.settings if other not in (axis, *seeds)])[found.typical]
-    line = np.flatnonzero(lines == lines[winner])
-    larger, subject = line[rates[line] > rates[winner]], f"The {label} {rate}, {brief(rates[winner])},"
-    if not np.ptp(rates[line]) > 0:
-        return []
-    if not larger.size:
-        return [f"{subject} is at the upper edge of the grid: try larger rates."]
-    above = larger[rates[larger].argmin()]
-    if runs.status.flat[found.typical[above]] == Status.DIVERGED and rates[above] > 1.05 * rates[winner]:
-        return [f"{subject} is next to divergence, at {brief(rates[above])}: refine the grid there."]
-    return (
-        [f"{subject} is at the lower edge of the grid: try smaller rates."]
-        if rates[winner] == rates[line].min()
-        else []
-    )
 
 
 def _why_none_converged(runs: Table, advises: bool) -> list[str]:

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from gdjax._inputs.axes import is_plain
-from gdjax._results import analysis, settings
+from gdjax._results import analysis, curves, settings
 from gdjax._results.outcome import Table
 from gdjax._results.ragged import Ragged
-from gdjax._solver.history import named_metrics
+from gdjax._solver.history import named_curves, named_metrics
 from gdjax._solver.status import Status
 from gdjax._tracing.trees import is_array, is_key, widened
 
@@ -52,9 +52,7 @@ def to_xarray(runs: Table) -> "Dataset":
         # A run's last row is off the stride, and to give each such step a column could take the square of the memory.
         grid = np.union1d(steps[..., :-1][steps[..., 1:] >= 0], [steps.max()]).astype(steps.dtype)
         is_kept, coords["step"] = np.isin(steps, grid), (("step",), grid)
-        for name, values in (
-            {"loss": history.loss, "grad_norm": history.grad_norm} | named_metrics(history.metrics)
-        ).items():
+        for name, values in named_curves(history).items():
             if values.shape == steps.shape:
                 curve = np.full((*runs.shape, len(grid)), np.nan, np.result_type(widened(values.dtype), np.float32))
                 curve[*np.nonzero(is_kept)[:-1], np.searchsorted(grid, steps[is_kept])] = np.asarray(values)[is_kept]
@@ -67,6 +65,9 @@ def _results(runs: Table) -> dict[str, np.ndarray]:
     results["status"] = np.array([status.name for status in Status], object)[np.ravel(runs.status)]
     for name, metric in named_metrics(runs.metrics).items():
         results |= _columns(name, metric, len(runs.shape))
+    if runs.curves is not None and (ends := curves.ends(runs.curves, runs.lanes)).logs:
+        for name, values in named_curves(ends._replace(metrics=runs.metrics)).items():
+            results |= {} if name in results else _columns(name, values, len(runs.shape))
     return {name: values.astype(widened(values.dtype), copy=False) for name, values in results.items()}
 
 

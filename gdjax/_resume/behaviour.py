@@ -30,15 +30,15 @@ def tolerance(problem: Problem, calls: list[CallRecord]) -> float:
     return max(own**0.5, 2 * max(roundings, default=0), 10 * _TF32 * has_accelerator)
 
 
-def start_differs(saved: Fields, fresh: Fields, has_batches: bool, rtol: float) -> bool:
+def start_differs(saved: Fields, fresh: Fields, first_steps: np.ndarray, has_batches: bool, rtol: float) -> bool:
     """On batches, a run learns the loss at its start only from its first step."""
 
     def differs(name: str, rtol: float) -> np.ndarray:
         return ~np.isclose(saved[name][0].astype(float), fresh[name][0].astype(float), rtol, 0, equal_nan=True)
 
-    is_other, has_moved = differs("start_loss", rtol), saved["step"][0] > 0
+    is_other, has_moved = differs("start_loss", rtol), saved["step"][0] > first_steps
     if has_batches:
-        return bool(np.any(is_other & has_moved & (fresh["step"][0] > 0)))
+        return bool(np.any(is_other & has_moved & (fresh["step"][0] > first_steps)))
     # A start that was the answer has a gradient that is all rounding.
     return bool(np.any(is_other | (has_moved & differs("start_grad_norm", _GRADIENTS))))
 

@@ -4,6 +4,7 @@ Its keys and values are part of the file format. Each key is the argument that i
 """
 
 import functools
+import json
 import zlib
 from collections.abc import Callable
 from importlib.metadata import version
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 
 from gdjax._build.job import Job
+from gdjax._build.opt_state import StateLayout
 from gdjax._inputs import digest
 from gdjax._inputs.checks import as_leaf
 from gdjax._inputs.data import Minibatches, Window, is_stream
@@ -21,6 +23,7 @@ from gdjax._results.version import __version__
 from gdjax._resume import wiring
 from gdjax._solver import rules
 from gdjax._solver.criteria import GradNorm
+from gdjax._solver.solver import Solver
 from gdjax._tracing import jaxprs
 from gdjax._tracing.program import Program, programs_in
 from gdjax._tracing.trees import Swept, example, is_array, is_key, is_numeric, values_of
@@ -39,6 +42,7 @@ def describe(job: Job, platform: str) -> list[CallRecord]:
         "keep_best": str(job.keep_best),
         "monitor": str(job.monitor),
         "record every": str(problem.recorder.every if problem.recorder else 0),
+        "record stride": str(problem.recorder.metrics_every if problem.recorder else 0),
         "record whole": str(bool(problem.recorder and problem.recorder.whole_data)),
         "x0 shapes": _checksum([example(leaf).shape for leaf in arguments["x0"]]),
         "args checksum": _checksum(
@@ -57,11 +61,13 @@ def describe(job: Job, platform: str) -> list[CallRecord]:
     axes = job.grid.sizes, [leaf.axis for leaf in given if isinstance(leaf, Swept)]
     proof = _proof(list(parts.values()), (axes, digest.hash_of(list(map(values_of, given)))))
 
-    def for_optimizer(optimizer: object, traced: object) -> CallRecord:
+    def for_optimizer(optimizer: object, solver: Solver, layout: StateLayout) -> CallRecord:
+        traced = solver.problem.optimizer
         own = {"optimizer name": _name(optimizer), "proof": proof and _proof(traced, proof)}
+        own["places"] = json.dumps(layout.places())
         return record | own | _describe_programs("optimizer", traced)
 
-    return list(map(for_optimizer, job.arguments.optimizers, (solver.problem.optimizer for solver in job.solvers)))
+    return list(map(for_optimizer, job.arguments.optimizers, job.solvers, job.opt_layouts))
 
 
 def frozen_in(earlier: Outcome | None) -> set[int] | None:

@@ -38,7 +38,7 @@ class Keeper:
         arrays = [leaf for leaf in jax.tree.leaves(given) if is_array(leaf) and not isinstance(leaf, Swept)]
         if is_small := byte_count(arrays) <= _SMALL_DATA and job.problem.objective.window is None:
             solvers, arguments = map_arrays(_copy, given)  # The user may edit or delete an array after the call.
-            job = replace(job, solvers=solvers, arguments=arguments, solvers_for=lambda _: [])
+            job = replace(job, solvers=solvers, arguments=arguments, solvers_for=lambda _: [], trunk=None)
         self._description = Later(functools.partial(_describe, job, platform, jax.enable_x64.value))
         if not is_small:
             self._description.get()
@@ -53,6 +53,7 @@ class Keeper:
     def capture(self, parts: list[Part]) -> Callable[[], Checkpoint]:
         """The function that is returned puts the states in order, and holds none of the call's large data."""
         description, responders, prune = self._description, self.responders, self.prune
+        layouts = self.job.opt_layouts
         has_cut = prune and max(part.step.max() for part in parts) >= prune.first
         cuts: CallRecord = {"prune": prune.describe() if prune and has_cut else ""}
         kinds: dict[Hashable, list[Part]] = collections.defaultdict(list)
@@ -70,7 +71,8 @@ class Keeper:
             call = calls[first.solver] | cuts | ({"items": max(items, key=len)} if items else {})
             responses = responders[first.solver](replace(first, lanes=runs, state=state))
             saved = cast(dict[str, list[np.ndarray]], state)
-            return Piece(call=call, runs=runs, values=values(runs), state=saved, responses=responses)
+            piece = Piece(call=call, runs=runs, values=values(runs), state=saved, responses=responses)
+            return piece | {"opt_structure": layouts[first.solver].structure}
 
         return lambda: Checkpoint(pieces=list(map(piece, kinds.values())), is_part=False)
 
@@ -89,7 +91,7 @@ class Responder:
 
     def __init__(self, problem: Problem, grid: Grid) -> None:
         optimizer, self._loss_type = problem.optimizer, problem.objective.loss.outputs[0].dtype
-        is_probed = programs_in(optimizer) and not optimizer.traits.searches
+        is_probed = programs_in(optimizer) and not optimizer.traits.evaluates
         movers = optimizer if is_probed else None, problem.objective.projection
         (self._swept, self._shared), self._movers = partition(movers, lambda x: isinstance(x, Swept), lambda _: True)
         self._grid, self._x64 = grid, jax.enable_x64.value

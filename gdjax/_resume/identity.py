@@ -14,7 +14,7 @@ from gdjax._results.pieces import CallRecord, Piece, Values
 from gdjax._resume import call_record, wiring
 
 # These say how to compare, or have checks of their own.
-_NOT_COMPARED = "libraries", "swept", "proof", "prune", "items"
+_NOT_COMPARED = "libraries", "swept", "proof", "prune", "items", "places"
 _PROBED = "optimizer", "project"
 _ROUNDING = 1e-5
 # Libraries write such numbers into the programs that they trace, and a new version may write others.

@@ -3,23 +3,24 @@
 import functools
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
 
 from gdjax._build.pruning import Halving
-from gdjax._engine.batch import take
 from gdjax._engine.items import patiently
 from gdjax._engine.scheduler import Scheduler
 from gdjax._inputs import digest
 from gdjax._inputs.axes import Grid, is_labels, is_plain, is_scalars
-from gdjax._results import curves, format_1
+from gdjax._results import format_1
 from gdjax._results.joining import Listing
-from gdjax._results.outcome import Outcome
+from gdjax._results.outcome import Outcome, Table
 from gdjax._results.pieces import Checkpoint, Piece
-from gdjax._resume import behaviour, call_record, identity, trial
+from gdjax._resume import behaviour, call_record, growth, identity, trial
 from gdjax._resume.checkpoint import Keeper
-from gdjax._resume.states import Mismatch, part_of, refuse, require, shaped_like, with_saved_report
+from gdjax._resume.rows import restore_rows
+from gdjax._resume.states import Mismatch, part_of, refuse, require, with_saved_report
 from gdjax._solver.status import Cause
 from gdjax._tracing.trees import split
 
@@ -34,16 +35,24 @@ def restore(scheduler: Scheduler, keeper: Keeper, earlier: Outcome, path: Path |
     try:
         _restore(scheduler, keeper, earlier)
     except Mismatch as reason:
-        mend = "Repeat the earlier call with a larger max_steps, or start a new run from x0=earlier.params."
+        mend = "Repeat the earlier call with a larger max_steps. To go on with anything changed, pass the result as x0."
         if path is not None:
             mend = f"To start anew, delete {path} or name another file."
         raise ValueError(f"{'checkpoint' if path else 'resume'} does not fit this call: {reason}. {mend}") from None
 
 
 def _restore(scheduler: Scheduler, keeper: Keeper, earlier: Outcome) -> None:
-    job, saved = scheduler.job, jax.device_get(earlier.checkpoint)
-    require(saved is not None, "it holds no state to carry on from")
-    _check_axes(earlier, job.grid, is_whole=any(not piece["values"] for piece in saved["pieces"]))
+    job = scheduler.job
+    require(earlier.checkpoint is not None, "it holds no state to carry on from")
+    is_whole = any(not piece["values"] for piece in cast(Checkpoint, earlier.checkpoint)["pieces"])
+    if isinstance(earlier, Table) and earlier.cause.size < job.grid.size and not is_whole:
+        listing = growth.on_grid(earlier, job.grid)
+        can_reread = scheduler.feeds is None or scheduler.feeds.loader.can_restart
+        require(can_reread, "new runs need the stream from its start, so give gdjax.stream a function that makes it")
+    else:
+        _check_axes(earlier, job.grid, is_whole)
+        listing = Listing.of(earlier)
+    saved = jax.device_get(listing.checkpoint)
     require(np.max(earlier.steps) <= job.max_steps, "max_steps, which is the total, is below the steps taken")
     _check_pruning(earlier, saved, keeper.prune)
     _check_items(scheduler, saved["pieces"])  # These come first, since items of another shape would be blamed on `fun`.
@@ -52,7 +61,7 @@ def _restore(scheduler: Scheduler, keeper: Keeper, earlier: Outcome) -> None:
     models = [group.programs.state.fields() for group in scheduler.groups]
     parts = [part_of(piece, solver, models[solver]) for piece, solver in zip(pieces, solvers, strict=True)]
 
-    listing, batches = Listing.of(earlier), earlier.evidence.batches
+    batches = earlier.evidence.batches
     saved_length = None if scheduler.feeds or batches is None else int(np.max(batches))
     is_stale = saved_length not in (None, job.problem.objective.pass_length)
     pairs = [(piece["call"], keeper.calls[solver]) for piece, solver in zip(pieces, solvers, strict=True)]
@@ -72,7 +81,7 @@ def _restore(scheduler: Scheduler, keeper: Keeper, earlier: Outcome) -> None:
             scheduler.parts.append(replace(part, is_stale=is_stale))
         elif part.report is not None:  # Of the runs that kept no parameters, any that is to go on starts again.
             scheduler.parts += part.only(~part.is_live(job.max_steps))
-    _restore_rows(scheduler, listing)
+    restore_rows(scheduler, listing)
 
 
 def _check_items(scheduler: Scheduler, pieces: list[Piece]) -> None:
@@ -104,7 +113,7 @@ def _checked(scheduler: Scheduler, keeper: Keeper, piece: Piece) -> Piece:
     require(not others, "optimizer differs")
     call, tried, responses = keeper.calls[solver], ["record"], piece["responses"]
     if not isinstance(responses, np.ndarray) or responses.size:  # Large runs have had no probes.
-        tried += ["project"] if job.solvers[solver].problem.optimizer.traits.searches else ["project", "optimizer"]
+        tried += ["project"] if job.solvers[solver].problem.optimizer.traits.evaluates else ["project", "optimizer"]
     tried += [] if feeds and not feeds.loader.same_items else ["fun"]
     if not piece["values"]:
         call = call | call_record.in_format_1(job)
@@ -124,24 +133,6 @@ def _check_axes(earlier: Outcome, grid: Grid, is_whole: bool) -> None:
             continue  # `concat` has numbered the models or keys.
         is_same = axes[name] == values if is_labels(values) else _same_values(axes[name], values)
         require(is_same, f"the values on the axis {name} differ")
-
-
-def _restore_rows(scheduler: Scheduler, earlier: Listing) -> None:
-    """Of several processes, the first holds them."""
-    recorder, row = scheduler.job.problem.recorder, scheduler.groups[0].programs.row
-    if recorder is None or earlier.logs is None:
-        return
-    (leaves, treedef), is_restored = jax.tree.flatten(row), np.zeros(earlier.size, bool)
-    for part in scheduler.parts:
-        is_restored[part.lanes] = scheduler.machine.peers.rank == 0
-    for log, is_here, numbers in curves.numbered(jax.device_get(earlier.logs), earlier.lanes):
-        renumbered = np.full(len(log.ends.step), -1)
-        renumbered[numbers] = np.flatnonzero(is_here)
-        owners = renumbered[log.lanes]
-        # A run's end is a row only as long as it is the end.
-        kept = np.flatnonzero((log.rows.step % recorder.every == 0) & (owners >= 0) & is_restored[owners])
-        rows = shaped_like(leaves, jax.tree.leaves(log.rows), "record")
-        scheduler.rows.append(owners[kept], jax.tree.unflatten(treedef, take(rows, kept)))
 
 
 def _same_values(first: object, second: object) -> bool:

@@ -44,6 +44,8 @@ def part_of(piece: Piece, solver: int, model: Fields) -> Part:
     """`model` is the state of one run. What the file lacks will be fresh, and what is not needed is left out."""
     saved = cast(Fields, piece["state"])
     names = [name for name in model if name in saved and (model[name] or name in ("model_state", "optimizer", "stop"))]
+    if [leaf.shape for leaf in model["logs"]] != [leaf.shape[1:] for leaf in saved.get("logs", ())]:
+        names = [name for name in names if name != "logs"]  # What is logged may change.
     state = {name: shaped_like(model[name], saved[name], name) for name in names}
     return Part(piece["runs"], state, None, cast(np.ndarray | None, piece["call"].get("items")), solver)
 
@@ -51,6 +53,10 @@ def part_of(piece: Piece, solver: int, model: Fields) -> Part:
 def with_saved_report(part: Part, earlier: Listing, job: Job) -> Part:
     """The part with what `earlier` said of its runs, so that they need no evaluation, if it knew their answers."""
     columns = earlier.columns.map(lambda column: ragged.stacked(ragged.pick(column, part.lanes)))
+    end = _last_rows(earlier, part.lanes, job)
+    logger = job.problem.logger
+    if end is not None and set(end.logs or ()) != set(logger.outputs if logger else ()):
+        return part
     if np.isin(columns.cause, (Cause.ERROR, Cause.NARROWED)).any() or isinstance(columns.params, ragged.Ragged):
         return part
     params, model_state = cast(tuple[Leaves, Leaves], ([], []))
@@ -66,7 +72,7 @@ def with_saved_report(part: Part, earlier: Listing, job: Job) -> Part:
         steps=as_leaf(columns.steps),
         cause=as_leaf(np.where(np.isin(columns.cause, _ENDINGS), part.cause, columns.cause)),
         evidence=columns.evidence,
-        end=_last_rows(earlier, part.lanes, job),
+        end=end,
         first=None,
     )
     return replace(part, report=report)

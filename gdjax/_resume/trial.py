@@ -53,7 +53,8 @@ def _check_losses(
     with scheduler.trial(lanes) as turn:
         if has_batches and has_same_data and job.max_steps:
             turn.take_first_step()  # It finds the start's loss.
-        is_other = has_same_data and behaviour.start_differs(then, _starts(turn.parts(None))[1], has_batches, rtol)
+        fresh = _starts(turn.parts(None))[1]
+        is_other = has_same_data and behaviour.start_differs(then, fresh, job.first_steps(lanes), has_batches, rtol)
         require(not is_other, "fun, args or x0 differs, since the start has another loss or gradient")
         turn.load(saved)
         report = joined_report(turn.rechecked(pass_length))

@@ -1,12 +1,13 @@
 """`keep_best` and early stopping: solvers that watch the loss, or the monitored metric."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax._solver.objective import Evaluation, Place
+from gdjax._solver.recorder import Logs
 from gdjax._solver.run import Layer, State
 from gdjax._solver.solver import Answer, Seen, Solver, Wrapper
 from gdjax._solver.status import Cause
@@ -40,7 +41,8 @@ class _KeepsBest(Wrapper[_Best]):
 
         def at_best() -> Answer:
             point = self.problem.objective.evaluate_whole(*best.place)
-            return answer._replace(point=point, row=self.problem.row(point))
+            logs = cast(Logs, answer.row and answer.row.logs)  # Only the last row's are ever shown.
+            return answer._replace(point=point, row=self.problem.row(point, logs))
 
         return lax.cond(best.best_step == answer.last.step, lambda: answer, at_best)
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax._solver import report
+from gdjax._solver.history import History
 from gdjax._solver.objective import Evaluation
 from gdjax._solver.problem import Problem
 from gdjax._solver.run import State
@@ -25,25 +26,33 @@ class FullBatch(Solver):
     def cadence(self) -> Cadence:
         problem, recorder = self.problem, self.problem.recorder
         is_monitored = recorder is not None and recorder.monitor is not None
-        has_quick_rows = recorder is not None and recorder.every == 1 and not is_monitored
+        has_quick_metrics = recorder is not None and recorder.metrics_every == 1 and not is_monitored
+        has_quick_rows = (
+            recorder is not None and recorder.every == 1 and (has_quick_metrics or recorder.metrics_every > 1)
+        )
+        period = None if recorder is None or has_quick_metrics else recorder.period(has_quick_rows)
         return Cadence(
-            sync_period=recorder.every if recorder and not has_quick_rows else None,
+            sync_period=period,
             needs_clock=bool(problem.objective.streams or problem.optimizer.traits.reads_step or recorder),
             has_quick_rows=has_quick_rows,
+            has_quick_metrics=has_quick_metrics,
             knows_score=not is_monitored,
         )
 
     def init(self, x0: Leaves) -> tuple[State, Seen]:
         point = self.problem.objective.evaluate(*self.problem.objective.first_place(x0))
-        return self.problem.start(point, x0), Seen(row=self.problem.row(point), is_row=jnp.bool_(True))
+        run = self.problem.start(point, x0)
+        return run, Seen(row=self.row(run, True), is_row=jnp.bool_(True))
 
     def step(self, state: State) -> tuple[State, Seen]:
         problem, run, old = self.problem, state.run, state.run.point
-        params, updates, opt_state = problem.move(old, run.opt_state)
-        point = problem.objective.evaluate(params, old.next_state, old.step + 1)
+        place = problem.trained(run)
+        at = old if place[0] is old.params else problem.objective.evaluate(*place)
+        params, updates, opt_state, logs = problem.move(run, at)
+        point = problem.objective.evaluate(params, at.next_state, old.step + 1)
         stop_state, cause = problem.update_rule(run.stop_state, point, updates)
         run = replace(run, point=point, opt_state=opt_state, stop_state=stop_state, cause=cause)
-        run = replace(run, previous=old.params, previous_state=old.model_state)
+        run = replace(run, previous=old.params, previous_state=old.model_state, logs=logs)
         is_finite = problem.is_sound(point)
         return run.ended_if(~is_finite, Cause.NON_FINITE), Seen(point, is_finite)
 
@@ -53,10 +62,12 @@ class FullBatch(Solver):
 
     def sync(self, state: State, now: Array, has_arrived: Array) -> tuple[State, Seen]:
         recorder = self.problem.recorder
-        is_row = jnp.bool_(False) if recorder is None else now % recorder.every == 0
+        is_row = jnp.bool_(False) if recorder is None else recorder.has_metrics_at(now)
         is_milestone = has_arrived & (_steps_to_milestone(now - 1) == 1)
-        row = self.problem.row(state.run.point, is_row)
-        return state, Seen(row=row, is_row=has_arrived & is_row, is_milestone=is_milestone)
+        return state, Seen(row=self.row(state, is_row), is_row=has_arrived & is_row, is_milestone=is_milestone)
+
+    def row(self, state: State, wants_metrics: Array | bool) -> History | None:
+        return self.problem.row(state.run.point, state.run.logs, wants_metrics)
 
     def whole_point(self, state: State) -> Evaluation:
         return state.run.point

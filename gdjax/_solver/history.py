@@ -1,20 +1,35 @@
 """Curves: what to record, and the record itself."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gdjax._inputs import checks
-from gdjax._tracing.trees import Leaves, by_path, node
+from gdjax._tracing.trees import by_path, node
 from gdjax._tracing.types import AnyArray as Array
 from gdjax._tracing.types import ArrayTree
 
+T = TypeVar("T")
+
 _TAKEN = ("", "loss", "grad_norm", "steps", "step", "status", "converged")
+
+
+class Step(NamedTuple):
+    """What `Record(log=...)` gets: one update, with all that it was made from."""
+
+    step: Array  # The updates before this one.
+    params: ArrayTree  # Where the gradient was taken.
+    loss: Array
+    grad: ArrayTree
+    aux: ArrayTree
+    updates: ArrayTree
+    learning_rate: ArrayTree  # With its schedule. For a rate for each part it is like `params`, and with no rate NaN.
+    opt_state: ArrayTree  # After the update.
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,9 @@ class Record:
             `gdjax.minibatches`, the metrics are averaged over those batches.
         whole_data: With minibatches, whether a row's loss costs a pass over the data, or is the mean of the batches
             since the last row. By default, rows that are an epoch or more apart get the pass.
+        log: `log(step)`, which returns a dict of numbers for `history.logs`. It gets the `gdjax.Step` that led to the
+            row, so it costs no evaluation. Single numbers in `aux` are logged by their names in any case.
+        metrics_every: The steps between two evaluations of `metrics`, a multiple of `every`. Other rows have NaN.
     """
 
     every: int = 1
@@ -37,10 +55,17 @@ class Record:
     metrics: Callable[..., ArrayTree] | None = None
     args: object = ()
     whole_data: bool | None = None
+    log: Callable[[Step], ArrayTree] | None = None
+    metrics_every: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "every", checks.count("every", self.every, minimum=1))
         checks.function("metrics", self.metrics, "metrics(params)")
+        checks.function("log", self.log, "log(step)")
+        if self.metrics_every is not None:
+            object.__setattr__(self, "metrics_every", checks.count("metrics_every", self.metrics_every, minimum=1))
+            if self.metrics_every % self.every:
+                raise ValueError(f"metrics_every must be a multiple of every, {self.every}, not {self.metrics_every}.")
 
 
 def find_metric(
@@ -67,14 +92,22 @@ class History(NamedTuple):
     grad_norm: Array
     params: ArrayTree | None = None
     metrics: ArrayTree | None = None
+    logs: Mapping[str, Array] | None = None
+
+
+def named_curves(history: History) -> dict[str, Array]:
+    """All that has a value for each row, but the parameters. A log whose name is taken has "logs" in front."""
+    named = {"loss": history.loss, "grad_norm": history.grad_norm} | named_metrics(history.metrics)
+    logs = (history.logs or {}).items()
+    return named | {f"logs.{name}" if name in named or name in _TAKEN else name: values for name, values in logs}
 
 
 def padding(dtype: np.dtype) -> np.ndarray:
     return np.array(-1).astype(dtype) if dtype.kind in "iub" else np.array(np.nan, dtype)
 
 
-def unknown(like: Leaves) -> Leaves:
-    return [jnp.full(leaf.shape, padding(leaf.dtype)) for leaf in like]
+def unknown(like: T) -> T:
+    return jax.tree.map(lambda leaf: jnp.full(leaf.shape, padding(leaf.dtype)), like)
 
 
 @node

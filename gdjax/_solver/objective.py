@@ -53,8 +53,14 @@ class Objective:
     whole_data: WholeData | Sample | None  # With minibatches, or where the runs on a stream are judged.
     projection: Program[Leaves] | None
     initial_state: Leaves
+    first_step: Array | None  # That of a run which goes on from a trunk.
     sign: int = static()  # -1 under maximize.
     reads_state: bool = static()  # Whether the loss depends on the model state, as it does under dropout.
+
+    @property
+    def start(self) -> Array | np.int32:
+        """The step at which the run starts."""
+        return np.int32(0) if self.first_step is None else self.first_step
 
     @property
     def epoch(self) -> int:
@@ -127,7 +133,7 @@ class Objective:
         return lambda params: _value(params, self, point.model_state, point.step)
 
     def first_place(self, x0: Leaves) -> Place:
-        return self.project(x0), self.initial_state, jnp.int32(0)
+        return self.project(x0), self.initial_state, jnp.asarray(self.start)
 
     def project(self, params: Leaves) -> Leaves:
         return params if self.projection is None else self.projection(params)

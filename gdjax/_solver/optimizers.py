@@ -21,6 +21,7 @@ class Traits(NamedTuple):
     may_pause: bool = False  # Steps of zero, or tiny ones, may be followed by real ones.
     reads_step: bool = False  # The step depends on the step number, so a state that repeats is no cycle.
     searches: bool = False  # It evaluates the objective in a line search.
+    evaluates: bool = False  # It evaluates the objective, for that or any other reason.
     may_freeze: bool = False  # It may move some parameters and never others.
     has_schedule: bool = False
     reads_params: bool = False  # The step depends on the parameters themselves, as weight decay does.
@@ -36,7 +37,7 @@ class Optimizer(Protocol):
     def init(self, params: Leaves) -> Leaves: ...
 
     def update(self, objective: Objective | None, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
-        """What to add to the parameters, and the new state. Only one that searches needs the objective."""
+        """What to add to the parameters, and the new state. Only one that `evaluates` needs the objective."""
 
 
 @node
@@ -65,7 +66,7 @@ class Descent:
 class SelfTuning:
     """The step when no rate is given."""
 
-    traits = Traits(searches=True)
+    traits = Traits(searches=True, evaluates=True)
 
     def init(self, params: Leaves) -> Leaves:
         return jax.tree.leaves(self_tuning().init(params))
@@ -92,7 +93,7 @@ class Optax:
 
     def update(self, objective: Objective | None, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
         point = point._replace(aux=[], next_state=[])
-        if self.traits.searches:
+        if self.traits.evaluates:
             return self.update_program(state, jax.tree.leaves(objective), point)
         return self.update_program(state, point._replace(model_state=[]))
 
@@ -122,3 +123,33 @@ class WithFrozen:
 
     def _trained(self, items: Sequence[T]) -> list[T]:
         return [item for item, is_frozen in zip(items, self.is_frozen, strict=True) if not is_frozen]
+
+
+@node
+class WithEvalParams:
+    """An optimizer that reports another point than it trains, such as an average. Its state ends with the latter."""
+
+    inner: Optimizer
+    eval_params: Program[Leaves]  # Of the trained parameters and the inner state.
+    count: int = static()  # The packs of the parameters.
+
+    @property
+    def traits(self) -> Traits:
+        return self.inner.traits._replace(may_pause=True)
+
+    def init(self, params: Leaves) -> Leaves:
+        return self.inner.init(params) + params
+
+    def update(self, objective: Objective | None, point: Evaluation, state: Leaves) -> tuple[Leaves, Leaves]:
+        """The updates are for the trained parameters, which stay as they are until `moved_to`."""
+        trained = self.trained(state)
+        updates, inner = self.inner.update(objective, point._replace(params=trained), state[: -self.count])
+        return updates, inner + trained
+
+    def trained(self, state: Leaves) -> Leaves:
+        return state[-self.count :]
+
+    def moved_to(self, trained: Leaves, state: Leaves) -> tuple[Leaves, Leaves]:
+        """The parameters to report, and the state."""
+        inner = state[: -self.count]
+        return self.eval_params(trained, inner), inner + trained

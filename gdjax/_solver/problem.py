@@ -1,21 +1,47 @@
 """Everything about a run that stays the same from step to step, and the one step that every solver takes."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax._solver.history import History
-from gdjax._solver.objective import Evaluation, Objective
-from gdjax._solver.optimizers import Optimizer
-from gdjax._solver.recorder import Recorder
+from gdjax._solver.history import History, unknown
+from gdjax._solver.objective import Evaluation, Objective, Place
+from gdjax._solver.optimizers import Optimizer, WithEvalParams
+from gdjax._solver.recorder import Logs, Recorder
 from gdjax._solver.rules import Point, Rule
 from gdjax._solver.run import Run
 from gdjax._solver.status import Cause
 from gdjax._tracing.norms import all_finite, norm
-from gdjax._tracing.trees import Leaves, cast_like, node, widened
+from gdjax._tracing.program import Program
+from gdjax._tracing.trees import Leaves, cast_like, node, static, widened
 from gdjax._tracing.types import ArrayTree
+
+
+class Move(NamedTuple):
+    params: Leaves
+    updates: Leaves
+    opt_state: Leaves
+    logs: Logs
+
+
+@node
+class Inherited:
+    """The optimizer's state that a run takes over from its trunk."""
+
+    packs: dict[int, Array]
+    is_kept: Array
+    always: tuple[int, ...] = static()  # The packs that count even if the rest is not kept.
+
+    def over(self, fresh: Leaves) -> Leaves:
+        state = list(fresh)
+        for place, pack in self.packs.items():
+            state[place] = jnp.where(
+                self.is_kept | (place in self.always), pack.astype(fresh[place].dtype), fresh[place]
+            )
+        return state
 
 
 @node
@@ -24,6 +50,8 @@ class Problem:
     optimizer: Optimizer
     rule: Rule | None
     recorder: Recorder | None
+    logger: Program[Logs] | None
+    inherited: Inherited | None
 
     def start(self, point: Evaluation, x0: Leaves) -> Run:
         """The run at `point`, with the rule's verdict on it."""
@@ -40,28 +68,42 @@ class Problem:
         return self._unless_bad_start(self._run_at(blank, replace(self.view(blank), grad=zeros)), x0)
 
     def _run_at(self, point: Evaluation, view: Point) -> Run:
+        opt_state = self.optimizer.init(point.params)
         return Run(
             point,
-            opt_state=self.optimizer.init(point.params),
+            opt_state=opt_state if self.inherited is None else self.inherited.over(opt_state),
             stop_state=() if self.rule is None else self.rule.init(view),
             cause=jnp.int32(Cause.RUNNING),
             previous=point.params,
             previous_state=point.model_state,
             start_loss=point.loss,
             start_grad_norm=norm(view.grad),
+            logs={} if self.logger is None else unknown(self.logger.outputs),
         )
 
     def _unless_bad_start(self, run: Run, x0: Leaves) -> Run:
         given = x0 if self.objective.projection is None else (x0, run.point.params)
         return run.ended_if(~all_finite(given), Cause.BAD_START)
 
-    def move(self, point: Evaluation, opt_state: Leaves) -> tuple[Leaves, Leaves, Leaves]:
-        """One step from `point`: the new parameters, the updates that led there, and the optimizer's new state."""
-        updates, opt_state = self.optimizer.update(self.objective, point, opt_state)
-        return self.apply_updates(point.params, updates), updates, opt_state
+    def trained(self, run: Run) -> Place:
+        """Where the next gradient is taken. Under `eval_params`, that is not the run's own point."""
+        if not isinstance(self.optimizer, WithEvalParams):
+            return run.point.place
+        return self.optimizer.trained(run.opt_state), run.point.model_state, run.point.step
 
-    def apply_updates(self, params: Leaves, updates: Leaves) -> Leaves:
-        return self.objective.project(list(map(_added, params, updates)))
+    def move(self, run: Run, at: Evaluation) -> Move:
+        """One step, by the gradient `at` the trained point."""
+        updates, opt_state = self.optimizer.update(self.objective, at, run.opt_state)
+        params, logs = self.objective.project(list(map(_added, at.params, updates))), {}
+        if self.logger is not None:
+            logs = self.logger(at._replace(next_state=[]), cast_like(updates, at.params), run.opt_state, opt_state)
+        if isinstance(self.optimizer, WithEvalParams):
+            params, opt_state = self.optimizer.moved_to(params, opt_state)
+        return Move(self.accepted(params, run.point.params), updates, opt_state, lax.stop_gradient(logs))
+
+    def accepted(self, new: Leaves, old: Leaves) -> Leaves:
+        """The parameters after a step. A driver may hold a run back here."""
+        return new
 
     def unmended(self, point: Evaluation) -> Evaluation:
         """`point` without the values that are not finite and that the optimizer may mend."""
@@ -89,12 +131,11 @@ class Problem:
     def verdict(self, stop_state: ArrayTree, view: Point) -> Array:
         return jnp.int32(Cause.RUNNING) if self.rule is None else self.rule.check(stop_state, view).verdict
 
-    def row(self, point: Evaluation, is_wanted: Array | None = None) -> History | None:
-        """A row of the history. The metrics are computed only if the row `is_wanted`."""
+    def row(self, point: Evaluation, logs: Logs, wants_metrics: Array | bool = True) -> History | None:
         if self.recorder is None:
             return None
         view = self.view(point)
-        return self.recorder.row(point.place, view.loss, norm(view.grad), is_wanted)
+        return self.recorder.row(point.place, view.loss, norm(view.grad), logs, wants_metrics)
 
 
 def _added(x: Array, update: Array) -> Array:

@@ -14,6 +14,8 @@ from gdjax._tracing.norms import all_finite
 from gdjax._tracing.trees import Leaves, node, static
 from gdjax._tracing.types import ArrayTree
 
+Logs = dict[str, Array]
+
 
 @node
 class Metrics:
@@ -34,9 +36,9 @@ class Metrics:
             # Code on the host knows neither of lanes nor of NaN, so it gets one finite point at a time.
             is_wanted = all_finite(params) & (True if is_wanted is None else is_wanted)
             return sequential_vmap(Metrics._if_wanted)(self, params, model_state, is_wanted)
-        return (
-            self._measure(params, model_state) if is_wanted is None else self._if_wanted(params, model_state, is_wanted)
-        )
+        if is_wanted is None:
+            return self._measure(params, model_state)
+        return self._if_wanted(params, model_state, is_wanted)
 
     def _if_wanted(self, params: Leaves, model_state: Leaves, is_wanted: Array) -> Leaves:
         return lax.cond(is_wanted, lambda: self._measure(params, model_state), lambda: unknown(self.outputs))
@@ -51,19 +53,25 @@ class Metrics:
 class Recorder:
     metrics: Metrics | None
     every: int = static()
+    metrics_every: int = static()
     params: bool = static()
     whole_data: bool = static()
     monitor: tuple[int, int] | None = static()  # The place among the metrics, and the sign that makes lower better.
 
-    def row(self, place: Place, loss: Array, grad_norm: Array, is_wanted: Array | None = None) -> History:
+    def row(self, place: Place, loss: Array, grad_norm: Array, logs: Logs, wants_metrics: Array | bool) -> History:
         params, model_state, step = place
-        metrics = None if self.metrics is None else self.metrics(params, model_state, is_wanted)
-        return History(step, loss, grad_norm, params if self.params else None, metrics)
+        if self.metrics is None or wants_metrics is False:
+            metrics = None if self.metrics is None else unknown(self.metrics.outputs)
+        else:
+            metrics = self.metrics(params, model_state, None if isinstance(wants_metrics, bool) else wants_metrics)
+        return History(step, loss, grad_norm, params if self.params else None, metrics, logs or None)
 
-    def blank_row(self, place: Place, loss: Array, grad_norm: Array) -> History:
-        params, _, step = place
-        metrics = None if self.metrics is None else unknown(self.metrics.outputs)
-        return History(step, loss, grad_norm, params if self.params else None, metrics)
+    def period(self, has_quick_rows: bool) -> int:
+        """The steps between two rows that need a sync."""
+        return self.metrics_every if has_quick_rows else self.every
+
+    def has_metrics_at(self, step: Array) -> Array:
+        return step % self.metrics_every == 0
 
     def score(self, metrics: ArrayTree | None) -> Array:
         """The monitored metric, signed so that lower is better. NaN is the worst."""

@@ -12,12 +12,13 @@ from gdjax._solver.criteria import AtMinimum, EarlyStopping
 from gdjax._solver.evidence import Evidence, Reading
 from gdjax._solver.history import History, unknown
 from gdjax._solver.objective import Evaluation
+from gdjax._solver.optimizers import WithEvalParams
 from gdjax._solver.problem import Problem
 from gdjax._solver.run import Run, State
 from gdjax._solver.solver import Answer, Solver
 from gdjax._solver.status import Cause
 from gdjax._tracing.norms import norm
-from gdjax._tracing.trees import Leaves, zeros_like
+from gdjax._tracing.trees import Leaves, select, zeros_like
 from gdjax._tracing.types import ArrayTree
 
 
@@ -59,7 +60,7 @@ def salvage(solver: Solver, state: State) -> Report:
     recorder, loss = problem.recorder, problem.objective.sign * point.loss
     grad_norm = norm(point.grad) if point.grad else jnp.full_like(run.start_grad_norm, jnp.nan)
     aux = point.aux if point.grad else unknown(problem.objective.outputs[1][0])
-    end = None if recorder is None else recorder.blank_row(point.place, loss, grad_norm)
+    end = None if recorder is None else recorder.row(point.place, loss, grad_norm, run.logs, False)
     readings = (Reading(),) * len(rules.parts(problem.rule))
     return Report(
         params=point.params,
@@ -97,7 +98,8 @@ def remeasured(solver: Solver, state: State, x0: Leaves) -> State:
 
 def answer_at(problem: Problem, run: Run, last: Evaluation) -> Answer:
     """The answer of a run whose last finite point is `last`."""
-    view, traits, row = problem.view(last), problem.optimizer.traits, problem.row(last)
+    view, traits = problem.view(last), problem.optimizer.traits
+    row = problem.row(last, select(last.step == run.step, run.logs, unknown(run.logs)))
 
     def reading(rule: rules.Rule, stop_state: ArrayTree) -> Reading:
         if isinstance(rule, AtMinimum):  # Its reviews tell instead.
@@ -113,8 +115,10 @@ def answer_at(problem: Problem, run: Run, last: Evaluation) -> Answer:
         evidence = evidence._replace(searches=jnp.bool_(True))
     if traits.has_schedule:
         stride = norm([new - old for new, old in zip(run.point.params, run.previous, strict=True)], ord=1)
-        evidence = evidence._replace(has_schedule=jnp.bool_(True), is_spent=(stride == 0) & (run.step > 0))
-    if traits.reads_params and not problem.objective.streams:
+        evidence = evidence._replace(
+            has_schedule=jnp.bool_(True), is_spent=(stride == 0) & (run.step > problem.objective.start)
+        )
+    if traits.reads_params and not isinstance(problem.optimizer, WithEvalParams) and not problem.objective.streams:
         evidence = evidence._replace(decays=_decays(problem, run, last))
     return Answer(last, row, last, row, run.cause, lax.stop_gradient(evidence))
 

@@ -62,6 +62,7 @@ class Run(State):
     previous_state: Leaves
     start_loss: Array
     start_grad_norm: Array
+    logs: dict[str, Array]  # Those of the last update.
 
     @property
     def run(self) -> "Run":
@@ -86,6 +87,7 @@ class Run(State):
             "previous_model_state": self.previous_state,
             "start_loss": self.start_loss,
             "start_grad_norm": self.start_grad_norm,
+            "logs": self.logs,
         }
         return {name: jax.tree.leaves(part) for name, part in parts.items()}
 

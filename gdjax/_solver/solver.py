@@ -25,7 +25,7 @@ class Seen(NamedTuple):
     judged: Evaluation | None = None  # A point with its loss on the whole data.
     is_judged: Array | None = None  # Whether that is there now, and is finite.
     row: History | None = None
-    is_row: Array | None = None  # Whether the run has just come to a step that has a row.
+    is_row: Array | None = None  # Whether the run has just come to a step whose row has metrics.
     is_milestone: Array | None = None  # Whether it has just come to a step at which to look how it is doing.
 
 
@@ -44,6 +44,7 @@ class Cadence(NamedTuple):
     sync_period: int | None  # The fewest steps between two calls of `sync` that a row or an epoch forces, if any does.
     needs_clock: bool  # Whether runs that step together gain from being at the same step.
     has_quick_rows: bool = False  # Whether rows come at every step and need no `sync`.
+    has_quick_metrics: bool = False  # Whether that holds for their metrics too.
     batches: int = 0  # The batches in a pass over the data. It is 0 if each step sees all of it.
     passes: float = 0  # The passes over the data for each epoch of steps.
     judges_epochs: bool = False  # Whether the rule sees a pass over the data after each epoch.
@@ -75,6 +76,10 @@ class Solver:
 
     def sync(self, state: State, now: Array, has_arrived: Array) -> tuple[State, Seen]:
         """Do what is due at step `now`, for a run that `has_arrived` there."""
+        raise NotImplementedError
+
+    def row(self, state: State, wants_metrics: Array | bool) -> History | None:
+        """The row of the current point, from what the state holds."""
         raise NotImplementedError
 
     def review(self, state: State, x0: Leaves, thorough: bool = True) -> State:
@@ -142,6 +147,9 @@ class Wrapper(Solver, Generic[M]):
 
     def review(self, state: State, x0: Leaves, thorough: bool = True) -> State:
         return replace(self.layer(state), inner=self.inner.review(self.layer(state).inner, x0, thorough))
+
+    def row(self, state: State, wants_metrics: Array | bool) -> History | None:
+        return self.inner.row(self.layer(state).inner, wants_metrics)
 
     def whole_point(self, state: State) -> Evaluation:
         return self.inner.whole_point(self.layer(state).inner)

@@ -12,6 +12,7 @@ from gdjax._solver import report
 from gdjax._solver.history import History
 from gdjax._solver.objective import Evaluation, Place
 from gdjax._solver.problem import Problem
+from gdjax._solver.recorder import Logs
 from gdjax._solver.run import Layer, Run, State
 from gdjax._solver.solver import Answer, Cadence, Seen, Solver
 from gdjax._solver.status import Cause
@@ -47,7 +48,8 @@ class Stochastic(Solver):
     def cadence(self) -> Cadence:
         objective, recorder = self.problem.objective, self.problem.recorder
         return Cadence(
-            sync_period=math.gcd(self._period, recorder.every if recorder else 0),
+            sync_period=math.gcd(self._period, self._row_period),
+            has_quick_rows=self._has_quick_rows,
             needs_clock=True,
             batches=objective.pass_length or 1,
             judges_epochs=self.judges_epochs,
@@ -64,36 +66,39 @@ class Stochastic(Solver):
         means = jnp.full(2, jnp.nan, widened(point.loss.dtype)) if recorder and not recorder.whole_data else None
         is_small = sum(leaf.size for leaf in point.params) <= _LARGEST_FALLBACK
         memory = _Memory(point.step, means, *(point.place if is_small else (None, None, None)))
-        return Layer(run, memory), Seen(row=self._row(point, means, None), is_row=jnp.bool_(True))
+        return Layer(run, memory), Seen(row=self._row(point, means, run.logs, True), is_row=jnp.bool_(True))
 
     def step(self, state: State) -> tuple[State, Seen]:
         problem, run, memory = self.problem, state.run, _memory(state)
-        batch = problem.objective.evaluate(*run.point.place)
-        params, _, opt_state = problem.move(batch, run.opt_state)
+        batch = problem.objective.evaluate(*problem.trained(run))
+        params, _, opt_state, logs = problem.move(run, batch)
         # Reading every gradient would cost a tenth of a network's step. One that is not finite shows in the next loss.
-        is_finite, is_first = jnp.isfinite(problem.unmended(batch).loss), batch.step == 0
+        is_finite, is_first = jnp.isfinite(problem.unmended(batch).loss), batch.step == problem.objective.start
         run = replace(
             run,
             point=Evaluation(
                 batch.step + is_finite.astype(jnp.int32), params, batch.loss, [], [], batch.next_state, []
             ),
             opt_state=opt_state,
-            previous=select(is_finite, batch.params, run.previous),
+            logs=logs,
+            previous=select(is_finite, run.point.params, run.previous),
             previous_state=select(is_finite, batch.model_state, run.previous_state),
             start_loss=jnp.where(is_first, batch.loss, run.start_loss),
         )
         memory = memory._replace(previous_step=jnp.where(is_finite, batch.step, memory.previous_step))
         if problem.recorder and (means := memory.row_means) is not None:
-            view, earlier = problem.view(batch), (batch.step % problem.recorder.every).astype(means.dtype)
-            grad_norm = plain_norm(view.grad)
+            view, earlier = problem.view(batch), batch.step % problem.recorder.every
+            if problem.objective.first_step is not None:
+                earlier = jnp.minimum(earlier, batch.step - problem.objective.first_step)
+            earlier, grad_norm = earlier.astype(means.dtype), plain_norm(view.grad)
             new = jnp.stack([view.loss.astype(means.dtype), grad_norm.astype(means.dtype)])
             memory = memory._replace(row_means=jnp.where(earlier == 0, new, means + (new - means) / (earlier + 1)))
             run = replace(run, start_grad_norm=jnp.where(is_first, grad_norm, run.start_grad_norm))
         return Layer(run.ended_if(~is_finite, Cause.NON_FINITE), memory), Seen()
 
     def steps_to_sync(self, now: Array) -> Array:
-        steps, recorder = self._period - now % self._period, self.problem.recorder
-        return steps if recorder is None else jnp.minimum(steps, recorder.every - now % recorder.every)
+        steps, period = self._period - now % self._period, self._row_period
+        return jnp.minimum(steps, period - now % period) if period else steps
 
     def sync(self, state: State, now: Array, has_arrived: Array) -> tuple[State, Seen]:
         problem, objective, run, memory = self.problem, self.problem.objective, state.run, _memory(state)
@@ -107,7 +112,8 @@ class Stochastic(Solver):
             is_safe = is_active & is_passed & problem.is_sound(point)
         else:
             is_safe = is_active & is_end & all_finite(point.params)
-        seen = Seen(row=self._row(point, memory.row_means, is_row), is_row=has_arrived & is_row)
+        has_metrics = is_row if problem.recorder is None else problem.recorder.has_metrics_at(now)
+        seen = Seen(row=self._row(point, memory.row_means, run.logs, has_metrics), is_row=has_arrived & has_metrics)
         if self.judges_epochs:
             run = select(is_active & is_end, self._judged(run, point), run)
             seen = seen._replace(judged=point, is_judged=is_safe & is_end)
@@ -116,6 +122,10 @@ class Stochastic(Solver):
                 memory.previous_step, memory.row_means, *select(is_safe, run.point.place, memory.fallback[0])
             )
         return Layer(run, memory), seen._replace(is_milestone=has_arrived & is_end)
+
+    def row(self, state: State, wants_metrics: Array | bool) -> History | None:
+        run = state.run
+        return self._row(run.point, _memory(state).row_means, run.logs, wants_metrics)
 
     def whole_point(self, state: State) -> Evaluation:
         return self.problem.objective.evaluate_whole(*state.run.point.place)
@@ -154,11 +164,27 @@ class Stochastic(Solver):
         """Whether it passes over the data before the end."""
         return self.judges_epochs or self._has_whole_rows
 
-    def _row(self, whole: Evaluation, means: Array | None, is_wanted: Array | None) -> History | None:
+    @property
+    def _has_quick_rows(self) -> bool:
+        """A sync costs a tenth of a small network's step, and a row that shows the last batch needs none."""
+        recorder = self.problem.recorder
+        if recorder is None or recorder.every > 1 or recorder.whole_data:
+            return False
+        return recorder.metrics is None or recorder.metrics_every > 1
+
+    @property
+    def _row_period(self) -> int:
+        """The steps between two rows that need a sync, or 0 if none does."""
+        recorder = self.problem.recorder
+        if recorder is None or (self._has_quick_rows and recorder.metrics is None):
+            return 0
+        return recorder.period(self._has_quick_rows)
+
+    def _row(self, whole: Evaluation, means: Array | None, logs: Logs, wants_metrics: Array | bool) -> History | None:
         if self.problem.recorder is None or means is None:
-            return self.problem.row(whole, is_wanted)
+            return self.problem.row(whole, logs, wants_metrics)
         loss, grad_norm = means[0].astype(whole.loss.dtype), means[1].astype(jax.eval_shape(norm, whole.params).dtype)
-        return self.problem.recorder.row(whole.place, loss, grad_norm, is_wanted)
+        return self.problem.recorder.row(whole.place, loss, grad_norm, logs, wants_metrics)
 
     def _judged(self, run: Run, whole: Evaluation) -> Run:
         last_step = [new - old for new, old in zip(run.point.params, run.previous, strict=True)]
@@ -179,8 +205,13 @@ class Stochastic(Solver):
             tried = lax.stop_gradient(objective.evaluate_whole(*lax.stop_gradient(_choose(index, candidates))))
             is_wanted = found > start
             found = jnp.where(is_wanted & self.problem.is_sound(tried), index, found)
-            last, start_loss = select(is_wanted, tried, last), jnp.where(tried.step == 0, tried.loss, start_loss)
-            needs_start = (index < start) & (last.step > 0) & (last.loss > start_loss + jnp.abs(start_loss))
+            last, start_loss = (
+                select(is_wanted, tried, last),
+                jnp.where(tried.step == objective.start, tried.loss, start_loss),
+            )
+            needs_start = (
+                (index < start) & (last.step > objective.start) & (last.loss > start_loss + jnp.abs(start_loss))
+            )
             index = jnp.where(found > start, index + 1, jnp.where(needs_start, start, start + 1))
             return index, found, last, start_loss
 

@@ -73,10 +73,15 @@ def _check_fields(tables: list[Listing]) -> None:
             "maximize": first.goal.maximized != other.goal.maximized,
             "monitor": first.goal.monitor != other.goal.monitor,
             "record": (first.logs is None) != (other.logs is None),
+            "record's logs": _log_names(first) != _log_names(other),
             "record's metrics": not ragged.are_alike(first.columns.metrics, other.columns.metrics),
         }
         for argument in filter(differences.get, differences):
             raise ValueError(f"concat: the sweeps differ in {argument}, so their runs cannot be compared.")
+
+
+def _log_names(table: Listing) -> set[str]:
+    return {name for log in table.logs or () for name in log.ends.logs or ()}
 
 
 def _check_axes(tables: list[Listing]) -> None:

@@ -130,6 +130,10 @@ class Structure(Generic[T]):
         sources = [iter(cast(Leaves, group)) for group in groups]
         return self.treedef.unflatten(s.fill(next(sources[s.group])) if isinstance(s, _Hole) else s for s in self.slots)
 
+    @property
+    def are_holes(self) -> list[bool]:
+        return [isinstance(slot, _Hole) for slot in self.slots]
+
     def groups_of(self, leaves: Leaves, count: int) -> list[Leaves]:
         """The groups that `fill` was given, from the arrays of the tree that it made."""
         groups: list[Leaves] = [[] for _ in range(count)]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.cm import ScalarMappable
     from matplotlib.typing import ColorType, LineStyleType
 
-DASHES: list[LineStyleType] = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))]
+DASHES: list[LineStyleType] = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (9, 2)), (0, (2, 3))]
 _NOTE = "gdjax note"  # This marks the legend's entries that explain a symbol, which come after those of the data.
 
 
@@ -92,15 +92,14 @@ def scale_for(values: np.ndarray, ratio: float) -> str:
     return "log" if values.size and values.min() > 0 and values.max() > ratio * values.min() else "linear"
 
 
-def short_labels(source: Sweep, runs: Sequence[int], axes: list[str]) -> tuple[str, list[str]]:
-    """A legend's title with the names of the settings on `axes`, and for each of `runs` only their values."""
+def short_labels(source: Sweep, runs: Sequence[int], axes: list[str], names: bool = False) -> tuple[str, list[str]]:
+    """A legend's title with the settings on `axes`, and each run's values. With `names`, numbers are named too."""
     shown = settings.shown(source, axes)
 
     def text(run: int) -> str:
         place = settings.place_of(source, run)
-        return ", ".join(
-            short(source.settings[axis][name], place[axis]) for name, axis in shown.items() if axis in place
-        )
+        own = {name: (source.settings[axis][name], place[axis]) for name, axis in shown.items() if axis in place}
+        return ", ".join(f"{name} " * (names and not is_labels(x[0])) + short(*x) for name, x in own.items())
 
     def short(values: np.ndarray, at: int) -> str:
         if is_scalars(values):
@@ -121,14 +120,9 @@ def colours(source: Sweep, runs: Sequence[int], axes: list[str], earlier: int = 
 
 def dashes(source: Sweep, runs: Sequence[int], axes: list[str]) -> tuple[list[LineStyleType], dict[str, Artist]]:
     """A line style for each of `runs` by its settings on `axes`, and the legend's entries."""
-    title, labels = short_labels(source, runs, axes)
+    _, labels = short_labels(source, runs, axes, names=True)  # Optimizers may differ in the settings that they have.
     styles = dict(zip(dict.fromkeys(labels), itertools.cycle(DASHES), strict=False))
-    names = {
-        label: label if is_labels(source.settings[axes[0]][axes[0]]) else f"{title} {label}"
-        for label in styles
-        if label
-    }
-    return [styles[label] for label in labels], {name: line("0.35", styles[label]) for label, name in names.items()}
+    return [styles[label] for label in labels], {label: line("0.35", styles[label]) for label in styles if label}
 
 
 def colour_bar(ax: Axes, name: str, values: np.ndarray) -> ScalarMappable:

@@ -10,7 +10,7 @@ import numpy as np
 from gdjax._results import settings
 from gdjax._results.result import Result
 from gdjax._results.runs import Sweep
-from gdjax._solver.history import named_metrics
+from gdjax._solver.history import named_curves
 from gdjax._solver.status import Status
 from gdjax.plot import _common as common
 
@@ -29,7 +29,7 @@ def curves(source: Result | Sweep, y: str | None = None, *, ax: Axes | None = No
 
     Args:
         source: A run or a sweep with a history.
-        y: `"loss"`, `"grad_norm"` or a metric. By default it is the call's `monitor`, or else the loss.
+        y: `"loss"`, `"grad_norm"`, a metric or a log. By default it is the call's `monitor`, or else the loss.
         ax: The Axes to draw on. What is there stays in view and in the legend.
     """
     y = y or source.goal.monitor or "loss"
@@ -55,7 +55,9 @@ def curves(source: Result | Sweep, y: str | None = None, *, ax: Axes | None = No
         if len(runs) > 1:
             ax.fill_between(steps, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.2, linewidth=0)
             notes[common.band_label(np.bincount(group), seeds)] = common.band()
-    frame.fit(_in_view([row for _, values in series for row in values], sign))
+    rows = [row for _, values in series for row in values]
+    is_log = y.removeprefix("logs.") in (common.run_of(source, 0)[1].logs or ())  # It has no better or worse.
+    frame.fit(np.concatenate(rows) if is_log else _in_view(rows, sign))
     ax.set(xlabel="step", ylabel=common.plain(y), xlim=(0, max(last_step, *(steps[-1] for steps, _ in series))))
     common.legend(ax, entries, notes, title)
     return ax
@@ -72,11 +74,11 @@ def _across(source: Result | Sweep, runs: np.ndarray, y: str, sign: int) -> tupl
 
 def _series(source: Result | Sweep, run: int, y: str) -> tuple[np.ndarray, np.ndarray]:
     history = common.run_of(source, run)[1]
-    choices = {"loss": history.loss, "grad_norm": history.grad_norm} | named_metrics(history.metrics)
-    choices = {name: values for name, values in choices.items() if values.ndim == 1}
+    choices = {name: values for name, values in named_curves(history).items() if values.ndim == 1}
     if y not in choices:
         raise ValueError(f"y must be one of {list(choices)}, not {y!r}.")
-    is_row = np.asarray(history.step) >= 0
+    is_row = (np.asarray(history.step) >= 0) & ~np.isnan(np.asarray(choices[y], float))  # Metrics may have a stride.
+    is_row[0] |= not is_row.any()
     return np.asarray(history.step)[is_row], np.asarray(choices[y], float)[is_row]
 
 
