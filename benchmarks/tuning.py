@@ -1,8 +1,4 @@
-"""`gdjax.tune` beside a grid of 64 rates over eight decades, and beside Optuna's TPE on the same range.
-
-A search has succeeded once its best loss is within 25% of the grid's. Work is counted in runs of full length.
-TPE's figure is the work that 9 of 10 seeds need, of at most 40 trials.
-"""
+"""The loss that `gdjax.tune` finds with no range, over that of a grid of 64 rates across eight decades."""
 
 from typing import Any
 
@@ -10,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import optuna
 
 import gdjax
 from benchmarks import kinds, networks, timing, workloads
 
-GRID, MARGIN, TRIALS = np.geomspace(1e-6, 100, 64), 1.25, 40
+GRID, BUDGETS = np.geomspace(1e-6, 100, 64), (10, 6)
 
 
 def problems() -> dict[str, dict[str, Any]]:
@@ -50,32 +45,13 @@ def problems() -> dict[str, dict[str, Any]]:
     }
 
 
-def work_of_tpe(call: dict[str, Any], target: float) -> float:
-    """The runs are looked up in a grid of 512 rates, so that ten searches cost no more than one sweep."""
-    rates = np.geomspace(GRID[0], GRID[-1], 512)
-    runs, needed = gdjax.sweep(**call, learning_rate=rates), []
-    losses, shares = np.where(runs.failed, np.inf, runs.loss), runs.steps / call["max_steps"]
-    for seed in range(10):
-        study, spent = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed)), 0.0
-        for _ in range(TRIALS):
-            trial = study.ask()
-            at = np.abs(np.log(rates / trial.suggest_float("rate", GRID[0], GRID[-1], log=True))).argmin()
-            study.tell(trial, float(losses[at]))
-            spent += shares[at]
-            if losses[at] <= target:
-                break
-        needed.append(spent if losses[at] <= target else np.inf)
-    return sorted(needed)[8]
-
-
 def main() -> None:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    print(timing.setting(), "\n\n| problem | tune's loss over the grid's | tune's work | TPE's work |\n|", "--- | " * 4)
+    print(timing.setting(), "\n\n| problem |", " | ".join(f"budget {n}" for n in BUDGETS), "|\n| --- | --- | --- |")
     for name, problem in problems().items():
         call = problem | {"stop": None}
-        lowest, tuned = gdjax.sweep(**call, learning_rate=GRID).best().loss, gdjax.tune(**call)
-        cells = tuned.best().loss / lowest, tuned.steps.sum() / call["max_steps"], work_of_tpe(call, MARGIN * lowest)
-        print("| {} | {:.2f} | {:.1f} | {:.1f} |".format(name, *cells), flush=True)
+        lowest = gdjax.sweep(**call, learning_rate=GRID).best().loss
+        ratios = (gdjax.tune(**call, budget=budget).best().loss / lowest for budget in BUDGETS)
+        print("| {} | {:.2f} | {:.2f} |".format(name, *ratios), flush=True)
 
 
 if __name__ == "__main__":

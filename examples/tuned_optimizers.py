@@ -1,6 +1,4 @@
-"""SGD, momentum, Adam and Muon on the digits, each at its own best rate, with the spread of five seeds."""
-
-import functools
+"""Four optimizers on the digits, each with all its settings tuned, and with the spread of three seeds."""
 
 import jax
 import matplotlib.pyplot as plt
@@ -9,10 +7,11 @@ import optax
 from sklearn.datasets import load_digits
 
 import gdjax
-from gdjax import over
+from gdjax import between, over
 
-data, seeds, random = load_digits(return_X_y=True), jax.random.split(jax.random.key(0), 5), np.random.default_rng(0)
-start = {"hidden": random.normal(size=(5, 64, 32)) / 8, "out": random.normal(size=(5, 32, 10)) / 6}
+(x, y), random = load_digits(return_X_y=True), np.random.default_rng(0)
+start = {"hidden": random.normal(size=(3, 64, 32)) / 8, "out": random.normal(size=(3, 32, 10)) / 6}
+seeds = jax.random.split(jax.random.key(0), 3)
 
 
 def loss(p, batch):
@@ -20,23 +19,32 @@ def loss(p, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
 
-momentum = functools.partial(optax.sgd, momentum=0.9)
-optimizers = {"SGD": optax.sgd, "momentum": momentum, "Adam": optax.adam, "Muon": optax.contrib.muon}
-runs = gdjax.tune(
-    loss,
-    over(start, "seed"),
-    args=gdjax.minibatches(data, 64, over(seeds, "seed")),
-    optimizer=over(optimizers),
-    schedule=optax.cosine_decay_schedule(1, 300),
-    stop=None,
-    max_steps=300,
-    record=gdjax.Record(every=10),
-)
-winners = {name: runs.select(optimizer=name).best(across="seed") for name in optimizers}
-for name, best in winners.items():
-    print(f"{name}: rate {best.setting['learning_rate']:.2g}, loss {best.loss.mean():.2g} +- {best.loss.std():.1g}")
+def search(optimizers, schedule, **hyperparams):
+    return gdjax.tune(
+        loss,
+        over(start, "seed"),
+        args=gdjax.minibatches((x[::2], y[::2]), 64, over(seeds, "seed")),
+        optimizer=over(optimizers),
+        hyperparams=hyperparams,
+        schedule=schedule,
+        record=gdjax.Record(14, metrics=lambda p, rows: {"val": loss(p, rows)}, args=((x[1::2], y[1::2]),)),
+        monitor="val",
+        stop=None,
+        max_steps=280,
+        budget=12,
+    )
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(13, 4.2), layout="constrained")
-gdjax.plot.sweep(runs, ax=left)
-gdjax.plot.curves(gdjax.concat(list(winners.values())), ax=right)
-figure.savefig("tuned_optimizers.png", dpi=130)
+
+adam = {"b1": between(0.1, 0.99), "b2": between(0.8, 0.9999), "weight_decay": between(1e-3, 10)}
+optimizers = {"SGD": optax.sgd, "AdamW": optax.adamw, "Muon": optax.contrib.muon}
+cosine = optax.cosine_decay_schedule(1, 280)
+scheduled = search(optimizers, cosine, momentum=between(0.1, 0.99), beta=between(0.1, 0.99), **adam)
+free = search({"schedule-free": optax.contrib.schedule_free_adamw}, None, **adam)
+runs = gdjax.concat({"cosine": scheduled, "none": free}, "decay")
+print(runs)
+winners = runs.best(per="optimizer", across="seed")
+
+top, bottom = plt.figure(figsize=(14, 7.5), layout="constrained").subfigures(2)
+gdjax.plot.sweep(runs, ax=top.subplots())
+gdjax.plot.curves(winners, y="val", ax=bottom.subplots())
+plt.savefig("tuned_optimizers.png", dpi=110)

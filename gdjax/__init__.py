@@ -7,6 +7,7 @@ from gdjax._build.pruning import Halving
 from gdjax._inputs.axes import over
 from gdjax._inputs.data import keys, minibatches
 from gdjax._inputs.loaders import stream
+from gdjax._inputs.ranges import between
 from gdjax._results.result import Interrupted, Result
 from gdjax._results.runs import Sweep
 from gdjax._results.version import __version__ as __version__
@@ -25,6 +26,7 @@ __all__ = [
     "Step",
     "Sweep",
     "benchmark",
+    "between",
     "concat",
     "keys",
     "load",

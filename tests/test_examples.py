@@ -39,7 +39,7 @@ EXPECTED = {
     "rosenbrock": ["CONVERGED after 26,033 steps"],
     "three_rates": ["learning_rate=0.15"],
     "transformer": ["3 MAX_STEPS"],
-    "tuned_optimizers": ["Muon: rate"],
+    "tuned_optimizers": ["schedule-free val"],
 }
 NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?(?:e[+-]\d+)?")
 CODE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)

@@ -75,7 +75,20 @@ def test_imports_run_down_the_layers():
 
 @pytest.mark.parametrize(
     "name",
-    ["minimize", "sweep", "load", "over", "minibatches", "stream", "concat", "tune", "sharpness", "Record", "Halving"],
+    [
+        "minimize",
+        "sweep",
+        "load",
+        "over",
+        "minibatches",
+        "stream",
+        "concat",
+        "tune",
+        "between",
+        "sharpness",
+        "Record",
+        "Halving",
+    ],
 )
 def test_help_explains_every_argument(name):
     entry = getattr(gdjax, name)

@@ -60,7 +60,7 @@ def build(
     loader_args = grid.mark(options.loader.args, "args.stream") if options.loader else ()
     peaks, owners = rates_of(options.learning_rate, layout.params_tree(x0), grid)
     optimizers, optimizer_axis = options.optimizers(grid)
-    rates = scheduled(peaks, options.schedule, grid)
+    rates = scheduled(peaks, options.schedule, options.pace, grid)
     shares, added = share_hyperparams(optimizers, options.hyperparams or {}, grid)
     rule = _mark_thresholds(options.stop, grid)
     record = options.record if isinstance(options.record, Record) else Record() if options.record else None

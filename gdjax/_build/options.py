@@ -53,6 +53,7 @@ class Options:
     prune: Halving | None = None
     keep_params: int | None = None
     devices: Sequence[jax.Device] | None = None
+    pace: tuple[int, int] = 1, 0  # `schedule` runs so many times as fast, from this step on. `tune` compresses it so.
 
     @classmethod
     def of(cls, entry: Callable[..., object], *args: object, **keywords: object) -> "Options":

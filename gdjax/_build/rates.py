@@ -26,14 +26,18 @@ class _Scheduled:
     rate: Rate
     schedules: list[Schedule]
     choice: Array | int
+    pace: np.ndarray  # As data, so that short and full runs share a program too.
 
     def __call__(self, step: Array) -> Array:
-        factors = [jnp.asarray(schedule(step), float).reshape(()) for schedule in self.schedules]
+        speed, first = jnp.asarray(self.pace)
+        factors = [
+            jnp.asarray(schedule(first + (step - first) * speed), float).reshape(()) for schedule in self.schedules
+        ]
         rate = jnp.asarray(self.rate(step) if callable(self.rate) else self.rate, float)
         return rate * jax.lax.select_n(self.choice, *factors)
 
 
-def scheduled(rates: list[Rate], schedule: object, grid: Grid) -> list[Rate]:
+def scheduled(rates: list[Rate], schedule: object, pace: tuple[int, int], grid: Grid) -> list[Rate]:
     if schedule is None:
         return rates
     if not rates:
@@ -43,7 +47,8 @@ def scheduled(rates: list[Rate], schedule: object, grid: Grid) -> list[Rate]:
         raise TypeError("schedule must be a function of the step, such as optax.cosine_decay_schedule(1, steps).")
     checked = [cast(Schedule, _checked(schedule, "schedule")) for schedule in schedules]
     choice = 0 if axis is None else checks.as_leaf(Swept(checks.as_leaf(np.arange(len(schedules))), axis))
-    return [_Scheduled(rate, checked, choice) for rate in rates]
+    paces = np.array(pace if pace[0] > 1 else (1, 0), np.int32)
+    return [_Scheduled(rate, checked, choice, paces) for rate in rates]
 
 
 def rates_of(rate: object, params: ArrayTree, grid: Grid) -> tuple[list[Rate], ArrayTree]:

@@ -31,6 +31,15 @@ class Over:
     name: str | None = None
 
 
+class Between(Over):
+    """A value for `tune` to find. Its `values` are the ends of its range."""
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        low, high = cast(np.ndarray, self.values).tolist()
+        return low, high
+
+
 def over(values: object, name: str | None = None) -> Over:
     """Mark an axis of a sweep. The axes of a call form a grid, with one run at each point.
 
@@ -166,6 +175,8 @@ class Grid:
 
     def mark(self, tree: T, default: str) -> T:
         """`tree` with each `over` replaced by its values, as `Swept` leaves."""
+        if isinstance(tree, Between):
+            raise TypeError(f"{default} is a `between`, which only gdjax.tune takes. To try values, give gdjax.over.")
         if isinstance(tree, Over):
             values = _columns(default, tree.values)
             size = next(len(leaf) for leaf in jax.tree.leaves(values) if is_array(leaf))

@@ -22,7 +22,7 @@ def as_leaf(value: object) -> Array:
 def real(name: str, value: object, minimum: float = 0, finite: bool = True) -> Array:
     """One real number as a float array, or an `over` of them."""
     if isinstance(value, Over):
-        return as_leaf(Over(_reals(name, value.values, 1, minimum, finite), value.name))
+        return as_leaf(type(value)(_reals(name, value.values, 1, minimum, finite), value.name))
     return _reals(name, value, 0, minimum, finite)
 
 

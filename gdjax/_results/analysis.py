@@ -12,7 +12,7 @@ from gdjax._results.medians import Medians
 from gdjax._results.outcome import Outcome, Table
 from gdjax._results.ragged import Ragged
 from gdjax._solver.history import find_metric
-from gdjax._solver.status import Cause
+from gdjax._solver.status import WAS_DROPPED
 from gdjax._tracing.trees import is_array, is_key
 
 
@@ -45,7 +45,7 @@ def scores(runs: Outcome, by: str | None = None) -> np.ndarray:
 
 def without_pruned(runs: Table, scores: np.ndarray) -> np.ndarray:
     """`scores`, but infinite for the runs that lost a cut which another run outlasted. Only the rest may win."""
-    reach = np.where(runs.cause == Cause.PRUNED, runs.steps, np.inf).reshape(scores.shape)
+    reach = np.where(WAS_DROPPED[runs.cause], runs.steps, np.inf).reshape(scores.shape)
     return np.where(reach < reach.max(where=scores < np.inf, initial=0), np.inf, scores)
 
 

@@ -3,22 +3,39 @@
 import numpy as np
 
 from gdjax._inputs.axes import DATA_ROLES, is_scalars
+from gdjax._inputs.ranges import share_of
 from gdjax._results import analysis, settings
 from gdjax._results.medians import Medians
 from gdjax._results.messages import brief
 from gdjax._results.outcome import Table
 from gdjax._solver.status import Status
 
+_EDGE = 0.03  # Within this share of a range's end, a value is at its edge.
 _NOT_TUNED = *DATA_ROLES, "concat", "learning_rate", "schedule", "tol", "rtol", "level", "patience"
 
 
-def notes(runs: Table) -> list[str]:
+def notes(runs: Table, optimizer: str) -> list[str]:
+    """Of the runs of the optimizer with that label."""
     seeds, scores = settings.seeds(runs), analysis.without_pruned(runs, analysis.scores(runs))
     found, quickest = (settings.medians(runs, costs, seeds) for costs in (scores, analysis.costs(runs, "steps")))
     if not (found.median < np.inf).any():
         return []
+    winner = int(found.typical[np.nanargmin(found.median)])
+    if runs.goal.searched:
+        return _of_ranges(runs, winner, optimizer)
     of_rates = [note for rate in settings.rates(runs)[:3] for note in _of_rate(runs, rate, found, quickest, seeds)]
-    return of_rates + _of_hyperparams(runs, int(found.typical[np.nanargmin(found.median)]), seeds)
+    return of_rates + _of_hyperparams(runs, winner, seeds)
+
+
+def _of_ranges(runs: Table, winner: int, optimizer: str) -> list[str]:
+    found = []
+    for label, name, ends, _ in runs.goal.searched:
+        if ends and label in ("", optimizer) and name in settings.shown(runs):
+            best = settings.column(runs, name)[winner]
+            if abs((share := share_of(best, *ends)) - 0.5) > 0.5 - _EDGE:
+                side = "upper" if share > 0.5 else "lower"
+                found.append(f"The best {name}, {brief(best)}, is at the {side} edge of its range.")
+    return found
 
 
 def _of_hyperparams(runs: Table, winner: int, seeds: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from gdjax._inputs.axes import Settings
 from gdjax._results import format_1, format_2, pieces, ragged, storage
 from gdjax._results.curves import Curves
-from gdjax._results.outcome import Columns, Goal, Outcome, Row, Table
+from gdjax._results.outcome import Columns, Goal, Outcome, Row, Searched, Table
 from gdjax._results.pieces import Checkpoint
 from gdjax._results.ragged import Ragged
 from gdjax._solver.evidence import Evidence
@@ -23,6 +23,7 @@ class _Content(TypedDict):
     rules: tuple[str, ...]
     maximized: bool
     monitor: str | None
+    searched: tuple[Searched, ...]
     evidence: dict[str, jax.Array]
     history: dict[str, object] | None
     checkpoint: Checkpoint | None
@@ -43,6 +44,7 @@ def save(outcome: Outcome, path: str | os.PathLike[str]) -> None:
     uneven = {name: vars(ragged.trimmed(column)) for name, column in columns.items() if isinstance(column, Ragged)}
     content = outcome.goal._asdict() | columns | uneven
     content |= {
+        "searched": tuple(map(tuple, outcome.goal.searched)),
         "ragged": list(uneven),
         "evidence": outcome.evidence.by_name(),
         "history": outcome.curves and _history_to_save(outcome.curves),
@@ -65,7 +67,12 @@ def load(path: str | os.PathLike[str]) -> Row | Table:
     content = cast(_Content, found)
     for name in content["ragged"]:
         found[name] = Ragged(**cast(dict[str, np.ndarray], found[name]))  # type: ignore[arg-type]
-    goal = Goal(content["rules"], content["maximized"], content["monitor"])
+    goal = Goal(
+        content["rules"],
+        content["maximized"],
+        content["monitor"],
+        tuple(map(Searched._make, content.get("searched", ()))),
+    )
     columns = Columns._make(found[name] for name in Columns._fields)
     columns = columns._replace(evidence=Evidence.of(content["evidence"], len(goal.rules)))
     curves, checkpoint = _saved_history(content["history"]), content["checkpoint"]

@@ -1,6 +1,7 @@
 """New sweeps from the runs of others. They have a grid's shape where their settings form one, or else are flat."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -111,8 +112,9 @@ def join(tables: list[Listing], by_position: bool) -> Listing:
     """An axis of models or data goes by position if it differs in shape, and with `by_position` if at all."""
     sizes = [table.size for table in tables]
     layouts = {(axis, frozenset(members)) for table in tables for axis, members in table.settings.items()}
-    if sum(len(names) for _, names in layouts) > len({name for _, names in layouts for name in names}):
-        tables = list(map(_one_axis_for_each_setting, tables))
+    uses = Counter(name for _, names in layouts for name in names)
+    if disputed := {axis for axis, names in layouts if any(uses[name] > 1 for name in names)}:
+        tables = [_taken_apart(table, disputed) for table in tables]
     axes = dict.fromkeys(axis for table in tables for axis in table.settings)
     merged = {axis: _merge(axis, tables, by_position) for axis in axes}
     evidence = aligned([table.columns.evidence for table in tables])
@@ -131,10 +133,15 @@ def join(tables: list[Listing], by_position: bool) -> Listing:
     )
 
 
-def _one_axis_for_each_setting(table: Listing) -> Listing:
-    axes = {name: axis for axis, members in table.settings.items() for name in members}
-    apart = {name: {name: table.settings[axis][name]} for name, axis in axes.items()}
-    return table._replace(settings=apart, places={name: table.places[axis] for name, axis in axes.items()})
+def _taken_apart(table: Listing, axes: set[str]) -> Listing:
+    """Each setting on `axes` gets an axis of its own, since the sweeps pair it with different others."""
+    apart: Settings = {}
+    places = {}
+    for axis, members in table.settings.items():
+        for name, values in members.items():
+            own = name if axis in axes else axis
+            apart.setdefault(own, {})[name], places[own] = values, table.places[axis]
+    return table._replace(settings=apart, places=places)
 
 
 def _merge(axis: str, tables: list[Listing], by_position: bool) -> tuple[dict[str, np.ndarray], np.ndarray]:

@@ -50,6 +50,7 @@ _FIXED = {
         "jax_enable_x64."
     ),
     Cause.PRUNED: "Pruned: other runs were doing better at this step.",
+    Cause.SHORT: "A short run, with which tune mapped the settings. Any schedule was compressed to fit.",
     Cause.MEMORY: "The history filled the memory. Record less often with gdjax.Record(every=...).",
 }
 

@@ -25,12 +25,22 @@ T = TypeVar("T")
 _Static = tuple[Structure[dict[str, object]], tuple[tuple[str, tuple[str, ...]], ...]]
 
 
+class Searched(NamedTuple):
+    """One setting that `tune` has searched."""
+
+    optimizer: str  # Its label, if there were several.
+    name: str
+    ends: tuple[float, float] | None  # A rate may have had no range.
+    importance: float  # Its share in how the score varies.
+
+
 class Goal(NamedTuple):
     """What all the runs were after."""
 
     rules: tuple[str, ...]
     maximized: bool
     monitor: str | None
+    searched: tuple[Searched, ...] = ()
 
 
 class Columns(NamedTuple):

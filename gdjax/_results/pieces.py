@@ -35,13 +35,17 @@ def take(checkpoint: Checkpoint | None, chosen: np.ndarray, count: int) -> Check
     def part(piece: Piece) -> Piece:
         order = np.searchsorted(piece["runs"], chosen).clip(max=len(piece["runs"]) - 1)
         runs = np.flatnonzero(piece["runs"][order] == chosen)
-        values = jax.tree.map(lambda leaf: leaf[order[runs]] if leaf.ndim > 1 else leaf, piece["values"])
-        state, responses = ragged.pick(piece["state"], order[runs]), piece["responses"]
-        responses = None if responses is None else responses[order[runs]]
-        return piece | {"runs": runs, "values": values, "state": state, "responses": responses}
+        return rows_of(piece, order[runs]) | {"runs": runs}
 
     pieces = [found for found in map(part, checkpoint["pieces"]) if len(found["runs"])]
     return Checkpoint(pieces=pieces, is_part=checkpoint["is_part"] or len(chosen) < count)
+
+
+def rows_of(piece: Piece, rows: np.ndarray) -> Piece:
+    values = jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim > 1 else leaf, piece["values"])
+    state, responses = ragged.pick(piece["state"], rows), piece["responses"]
+    responses = None if responses is None else responses[rows]
+    return piece | {"runs": piece["runs"][rows], "values": values, "state": state, "responses": responses}
 
 
 def computed(checkpoint: Checkpoint) -> Checkpoint:

@@ -89,6 +89,21 @@ def trimmed(column: Ragged) -> Ragged:
     return Ragged(parts, part, rows)
 
 
+def only(column: T, is_kept: np.ndarray) -> T:
+    """A flat column that has dropped the values of the other runs."""
+    if column is None:
+        return column
+    count = len(is_kept)
+    own = (
+        column
+        if isinstance(column, Ragged)
+        else Ragged([cast(ArrayTree, column)], np.zeros(count, int), np.arange(count))
+    )
+    return cast(
+        T, trimmed(Ragged([*own.parts, cast(ArrayTree, None)], np.where(is_kept, own.part, len(own.parts)), own.rows))
+    )
+
+
 def is_large(part: object) -> bool:
     """Of a tree with a row for each run."""
     return sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(part) if isinstance(leaf, np.ndarray)) >= LARGE_RUN

@@ -91,6 +91,12 @@ def rates(runs: Table) -> list[str]:
     return [name for name in shown(runs) if (name, "learning_rate") in runs.roles]
 
 
+def optimizer_axes(runs: Table) -> list[str]:
+    """Those that have more than one."""
+    axes = [axis for axis in runs.settings if axis == "optimizer" or (axis, "optimizer") in runs.roles]
+    return [axis for axis in axes if is_labels(runs.settings[axis][axis]) and np.ptp(places(runs)[axis])]
+
+
 def seeds(runs: Table) -> list[str]:
     """The axes of seeds, which have more than one."""
     found = places(runs) if (axes := seed_axes(runs.settings)) else {}

@@ -51,6 +51,8 @@ def _rows(runs: Table) -> list[tuple[str, str]]:
     status = ", ".join(f"{counts[status]:,} {status.name}" for status in order if counts[status])
     if poor := np.count_nonzero(analysis.far_worse(runs)):
         status = status.replace("CONVERGED", f"CONVERGED ({poor:,} at a far worse loss)")
+    if short := np.count_nonzero(runs.cause == Cause.SHORT):
+        status = status.replace("STOPPED", f"STOPPED ({short:,} short)")
     rows, seeds = [("status", status)], settings.seeds(runs)
     if per := _marked(runs, "per"):
         return rows + _winners(runs, per, _marked(runs, "across"), next(iter(_marked(runs, "by")), None))
@@ -63,16 +65,31 @@ def _rows(runs: Table) -> list[tuple[str, str]]:
         median = f"median {steps:,g} steps across {' and '.join(seeds)}, at {settings.describe(runs, at, seeds)}"
         rows.append(("quickest", median if seeds else _run(runs, at)))
     if optimizers := _by_optimizer(runs):
-        rows += _winners(runs, [_optimizer_axes(runs)[0]], seeds, None)
-        notes = [f"{label}: {note}" for label, own in optimizers.items() for note in edges.notes(own)]
+        rows += _winners(runs, [settings.optimizer_axes(runs)[0]], seeds, None)
+        notes = [f"{label}: {note}" for label, own in optimizers.items() for note in edges.notes(own, label)]
     else:
-        notes = edges.notes(runs)
-    rows += [row for rate in settings.rates(runs)[:3] for row in _diverged(runs, rate)]
+        notes = edges.notes(runs, str(settings.setting_at(runs, settings.place_of(runs, 0)).get("optimizer", "")))
+    rows += _mattered(runs)
+    if len({each.name for each in runs.goal.searched}) < 2:  # Otherwise the rate alone is not to blame.
+        rows += [row for rate in settings.rates(runs)[:3] for row in _diverged(runs, rate)]
     repeats = settings.repeats(runs)
     if repeats != seeds and len(repeats) < len(runs.settings) and (found.median < np.inf).any():
         rows.append(("median", _median(runs, settings.medians(runs, scores, repeats), repeats).removeprefix("median ")))
     notes = _why_none_converged(runs, advises=not notes) + notes  # What the grid shows outweighs one run's advice.
-    return rows + [("note", note) for note in notes + (_runner_up(runs, found, seeds) if seeds else [])]
+    return rows + [
+        ("note", note) for note in notes + (_runner_up(runs, found, seeds) if seeds and not runs.goal.searched else [])
+    ]
+
+
+def _mattered(runs: Table) -> list[tuple[str, str]]:
+    """Of a search for several settings: each one's share in how the score varies."""
+    rows = []
+    for label in dict.fromkeys(each.optimizer for each in runs.goal.searched):
+        own = sorted((each for each in runs.goal.searched if each.optimizer == label), key=lambda x: -x.importance)
+        if len(own) > 1:
+            shares = ", ".join(f"{each.name} {each.importance:.0%}" for each in own)
+            rows.append(("mattered", f"{label}: {shares}" if label else shares))
+    return rows
 
 
 def _marked(runs: Table, mark: str) -> list[str]:
@@ -80,14 +97,9 @@ def _marked(runs: Table, mark: str) -> list[str]:
     return [name for name, role in runs.roles if role == mark and (mark == "by" or name in runs.settings)]
 
 
-def _optimizer_axes(runs: Table) -> list[str]:
-    axes = [axis for axis in runs.settings if axis == "optimizer" or (axis, "optimizer") in runs.roles]
-    return [axis for axis in axes if is_labels(runs.settings[axis][axis]) and np.ptp(settings.places(runs)[axis])]
-
-
 def _by_optimizer(runs: Table) -> dict[str, Table]:
     """The runs of each, if there are several."""
-    if not (axes := _optimizer_axes(runs)):
+    if not (axes := settings.optimizer_axes(runs)):
         return {}
     table, labels = joining.Listing.of(runs)._replace(checkpoint=None), runs.settings[axes[0]][axes[0]]
     places = table.places[axes[0]]

@@ -10,7 +10,7 @@ from gdjax._results import analysis, curves, settings
 from gdjax._results.outcome import Table
 from gdjax._results.ragged import Ragged
 from gdjax._solver.history import named_curves, named_metrics
-from gdjax._solver.status import Status
+from gdjax._solver.status import Cause, Status
 from gdjax._tracing.trees import is_array, is_key, widened
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ def to_xarray(runs: Table) -> "Dataset":
 def _results(runs: Table) -> dict[str, np.ndarray]:
     results = {name: np.ravel(getattr(runs, name)) for name in ("loss", "grad_norm", "steps", "converged")}
     results["status"] = np.array([status.name for status in Status], object)[np.ravel(runs.status)]
+    if np.any(is_short := np.ravel(runs.cause) == Cause.SHORT):
+        results["is_short"] = is_short
     for name, metric in named_metrics(runs.metrics).items():
         results |= _columns(name, metric, len(runs.shape))
     if runs.curves is not None and (ends := curves.ends(runs.curves, runs.lanes)).logs:

@@ -44,6 +44,7 @@ class Cause(IntEnum):
     ERROR = 20
     TERMINATED = 21
     NARROWED = 22  # The run converged, but on data that 32 bits have spoilt.
+    SHORT = 23  # It was one of `tune`'s short runs.
 
 
 _NOT_STOPPED = {
@@ -61,3 +62,4 @@ WAS_CUT_SHORT = np.isin(STATUS_OF, (Status.RUNNING, Status.MAX_STEPS, Status.STO
     list(Cause), _BY_ITSELF
 )
 HAS_FAILED = np.isin(STATUS_OF, (Status.DIVERGED, Status.INVALID_START))  # By cause.
+WAS_DROPPED = np.isin(list(Cause), (Cause.PRUNED, Cause.SHORT))  # Such a run never wins over one that went further.

@@ -48,8 +48,7 @@ def concat(parts: Sequence[Sweep] | Mapping[Key, Sweep | Result], name: str | No
     tables = list(map(Listing.of, items))
     _check_fields(tables)
     if isinstance(parts, Mapping) and name is not None:
-        tables = [_labelled(table, as_label(name), _labels(list(parts)), at) for at, table in enumerate(tables)]
-        table = joining.join(tables, by_position=True)
+        table = labelled(parts, name)
     else:
         _check_axes(tables)
         table = joining.join(tables, by_position=False)
@@ -63,6 +62,12 @@ def concat(parts: Sequence[Sweep] | Mapping[Key, Sweep | Result], name: str | No
             f"concat would hold the same run twice, at {settings.describe(run, 0)}: select one of the two."
         )
     return runs
+
+
+def labelled(parts: Mapping[Key, Outcome], name: str) -> Listing:
+    """The runs of all parts, with their keys on a new first axis."""
+    labels, tables = _labels(list(parts)), map(Listing.of, parts.values())
+    return joining.join([_labelled(x, as_label(name), labels, at) for at, x in enumerate(tables)], by_position=True)
 
 
 def _check_fields(tables: list[Listing]) -> None:

@@ -1,64 +1,108 @@
-"""Which rates to try next. A rate goes by its exponent of ten, and a lower score is better."""
+"""Which settings to try next. A setting is a point of the unit cube, and a lower score is better."""
 
-import itertools
-import math
+from typing import NamedTuple
 
-LIMIT = 36  # Rates beyond this exponent do not fit float32.
-_STRIDE = 0.5  # The first step beyond the rates that were run in full.
-_OFFSET = 0.1137  # This keeps the full runs off the rates of the probes.
-_FINEST = 0.004  # Rates that are 1% apart need nothing between them.
+import numpy as np
 
-Scores = dict[float, float]
+from gdjax._study.gaussian_process import GaussianProcess
+
+_SPREADS = 0.2, 0.06, 0.02, 0.006  # Some candidates lie at about these distances from the best point.
+_CANDIDATES = 128
+_SPACING = 4  # After n trials, the next is this over n squared away from them, so that the search cannot creep.
+_REACH = 0.3  # A rate with no range may go this far beyond the best point.
 
 
-def probes(tried: Scores, start: float, guess: float, count: int) -> list[float]:
-    """Whole decades, until the best has no better one on either side. `start` is the score of a run that did not move.
+class Trials(NamedTuple):
+    points: np.ndarray
+    is_short: np.ndarray
+    scores: np.ndarray  # Infinite for a trial that failed, and NaN for a probe that did not.
 
-    A probe that scores as the start may have been too slow to move, or have overshot and come back, as in a box. So
-    while none has done better, the search widens both ways, but never upwards from a probe that did worse.
+
+def spread_out(size: int, count: int) -> np.ndarray:
+    """The first points of a sequence that fills the cube evenly."""
+    from scipy.stats import qmc
+
+    return qmc.Halton(size, seed=0).random(count)
+
+
+def propose(trials: Trials, count: int, is_short: bool, is_open: np.ndarray, boldness: float) -> np.ndarray:
+    """The points with the lowest `mean - boldness * deviation`. Settings that are `is_open` may leave the cube.
+
+    A failure rules out the points that are nearer to it than to any success. Towards a cliff, that is bisection.
     """
-    if not tried:
-        return [guess + step - count // 2 for step in range(count)]
-    best, low, high = best_probe(tried, start), min(tried), max(tried)
-    below = [low - 1 - step for step in range(count)] if low - count > -LIMIT else []
-    above = [high + 1 + step for step in range(count)] if high + count < LIMIT else []
-    if best is not None:
-        return below if best == low else above if best == high else []
-    if tried[high] > start:
-        return below
-    return (below or above) if high - guess > 2 * (guess - low) else (above or below)
+    from scipy.spatial import KDTree
+
+    random, has_failed = np.random.default_rng(len(trials.scores)), trials.scores == np.inf
+    if not (is_scored := np.isfinite(trials.scores)).any():
+        return _furthest(trials.points, random.random((_CANDIDATES, len(is_open))), count)
+    model, known = _model(trials), trials.points[is_scored]
+    leaders = known[np.argsort(model.predict(_at(known, is_short))[0], kind="stable")[:3]]
+    candidates, lengths = _candidates(leaders, is_open, random), model.kernel.lengths
+    is_allowed = ~has_failed[KDTree(trials.points / lengths).query(candidates / lengths)[1]]
+    own, chosen = trials.is_short == is_short, np.zeros((0, len(is_open)))
+    best = np.where(own & is_scored, trials.scores, np.inf).argmin()
+    for turn in range(own.sum(), own.sum() + count):
+        if len(is_open) == 1 and turn % 2 and (own & is_scored).any():
+            # The model is smooth, and only creeps up to a kink. On a line, halving the gaps beside the best is quicker.
+            distance = KDTree(np.vstack([trials.points, chosen])).query(candidates)[0]
+            order = np.lexsort((distance, np.abs(candidates - trials.points[best])[:, 0] < distance + 1e-4))
+        else:
+            is_new = KDTree(np.vstack([trials.points[own], chosen])).query(candidates)[0] > _SPACING / len(own) ** 2
+            mean, deviation = model.predict(_at(candidates, is_short))
+            order = np.lexsort((boldness * deviation - mean, is_allowed, is_new))
+        point = candidates[order[-1:]]
+        model, chosen = model.believing(_at(point, is_short)), np.vstack([chosen, point])
+    return chosen
 
 
-def best_probe(tried: Scores, start: float) -> float | None:
-    """The smallest of the rates that did best, if they did better than the start."""
-    return min((x for x in tried if tried[x] < start), key=lambda x: (tried[x], x), default=None)
+def _candidates(leaders: np.ndarray, is_open: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Points all over the cube, near the leaders, and like the first leader but for a few settings."""
+    best, shape = leaders[0], (_CANDIDATES, len(is_open))
+    low, high = np.minimum(0, (best - _REACH) * is_open), np.maximum(1, (best + _REACH) * is_open)
+    anywhere = random.uniform(low, high, (3, *shape))
+    near = [best + spread * random.normal(size=shape) for spread in _SPREADS]
+    near += [leader + _SPREADS[0] / 2 * random.normal(size=shape) for leader in leaders]
+    return np.vstack([*anywhere[:2], *near, np.where(random.random(shape) < 1 / 3, anywhere[2], best)]).clip(low, high)
 
 
-def first_runs(probe: float, count: int) -> list[float]:
-    """A short run favours a large rate, so the long ones begin somewhat below its best."""
-    spacing = _STRIDE if count <= 4 else 3 / count
-    return [probe + _OFFSET + spacing * (step - 0.75 * count + 0.5) for step in range(count)]
-
-
-def refinements(tried: Scores, count: int) -> list[float]:
-    """Split the widest gaps on the two sides of the best rate. Beyond the last rate, the gap grows with each step."""
-    order, best = sorted(tried), min(tried, key=lambda x: (tried[x], x))
-    at, reach = order.index(best), max(2 * _STRIDE, order[-1] - order[0]) * (1 if count <= 4 else 2)
-    low, high = [best - reach, *order, best + reach][at : at + 3 : 2]
-    # Below a rate that fails, the loss usually falls all the way to the edge.
-    weights = 1.0, 3.0 if tried.get(high) == math.inf else 1.0
-    if tried[best] == math.inf:
-        weights = 1.0, 0.0
-    shares = max(
-        ((left, count - left) for left in range(count + 1)),
-        key=lambda shares: (
-            -max(w * gap / (n + 1) for w, gap, n in zip(weights, (best - low, high - best), shares, strict=True))
-        ),
+def importance(trials: Trials) -> np.ndarray:
+    """Each setting's share in how the predicted score varies over the cube."""
+    size = trials.points.shape[1]
+    if size == 1 or not np.isfinite(trials.scores).any():
+        return np.full(size, 1 / size)
+    model = _model(trials)
+    first, second = np.random.default_rng(0).random((2, _CANDIDATES, size))
+    usual = model.predict(_at(first, False))[0]
+    changed = (
+        model.predict(_at(np.where(is_changed, second, first), False))[0] for is_changed in np.eye(size, dtype=bool)
     )
-    new = [
-        best + (end - best) * (step + 1) / (n + 1)
-        for end, n in zip((low, high), shares, strict=True)
-        for step in range(n)
-    ]
-    is_fine = min(b - a for a, b in itertools.pairwise(sorted([best, *new]))) < _FINEST
-    return [] if is_fine or max(map(abs, new)) > LIMIT else sorted(new)
+    effects = np.array([np.mean((scores - usual) ** 2) for scores in changed]) + 1e-300
+    return effects / effects.sum()
+
+
+def _model(trials: Trials) -> GaussianProcess:
+    """Scores may span decades, and the good ones matter most. So large gaps to the best count by their logarithm.
+
+    With several settings a cliff is slanted, and to show where it runs, a failure counts as the worst score. With one,
+    bisection finds the cliff, and a failure would only keep the search from the best scores, which lie beside it.
+    """
+    is_scored = np.isfinite(trials.scores)
+    is_used = is_scored if trials.points.shape[1] == 1 else ~np.isnan(trials.scores)
+    scores, is_short = np.minimum(trials.scores[is_used], trials.scores[is_scored].max()), trials.is_short[is_used]
+    scores = np.log(scores) if scores.min() > 0 else scores
+    # Short runs are judged among themselves. A full run that is worse than a short one is not good.
+    gaps = scores - np.where(is_short, scores.min(where=is_short, initial=np.inf), scores.min())
+    values = np.log1p(gaps / (np.quantile(gaps[gaps > 0], 0.9) / 2)) if gaps.any() else gaps
+    return GaussianProcess(np.c_[trials.points[is_used], is_short], (values - values.mean()) / (values.std() or 1))
+
+
+def _at(points: np.ndarray, is_short: bool) -> np.ndarray:
+    return np.c_[points, np.full(len(points), is_short)]
+
+
+def _furthest(tried: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
+    from scipy.spatial import KDTree
+
+    for _ in range(count):
+        tried = np.vstack([tried, candidates[KDTree(tried).query(candidates)[0].argmax()]])
+    return tried[-count:]

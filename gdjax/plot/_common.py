@@ -73,9 +73,10 @@ class Frame:
         is_used = any(other.has_data() for other in ax.get_shared_y_axes().get_siblings(ax))
         self._ax, self._earlier = ax, np.array(ax.get_ylim() if is_used else ())
 
-    def fit(self, values: np.ndarray, top: float = 0.08) -> None:
+    def fit(self, values: np.ndarray, top: float = 0.08, ratio: float = 20) -> None:
+        """The scale is logarithmic if the values span more than `ratio`."""
         ax, values = self._ax, values[np.isfinite(values)]
-        is_log = ax.get_yscale() == "log" if self._earlier.size else scale_for(values[values != 0], 20) == "log"
+        is_log = ax.get_yscale() == "log" if self._earlier.size else scale_for(values[values != 0], ratio) == "log"
         if is_log:
             ax.set_yscale("log", nonpositive="clip")
             values = values[values > 0]

@@ -10,15 +10,16 @@ from gdjax._inputs.axes import is_scalars
 from gdjax._results import analysis, settings
 from gdjax._results.medians import Medians
 from gdjax._results.runs import Sweep
-from gdjax._solver.status import Cause, Status
+from gdjax._solver.status import WAS_DROPPED, Cause, Status
 from gdjax.plot import _common as common
+from gdjax.plot._trials import against_each
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.typing import ColorType
 
-_FAR_WORSE, _PRUNED = -1, -2  # These stand beside the statuses.
+_FAR_WORSE, _PRUNED, _SHORT = -1, -2, -3  # These stand beside the statuses.
 _MARKS = {
     Status.CONVERGED: ("converged", "o"),
     Status.MAX_STEPS: ("max steps", "."),
@@ -29,6 +30,7 @@ _MARKS = {
     Status.INVALID_START: ("invalid start", "x"),
     _FAR_WORSE: ("far worse loss", "+"),
     _PRUNED: ("pruned", "1"),
+    _SHORT: ("short run", "|"),
 }
 _FAILED = "0.85"
 _MOST_LINES, _MOST_NUMBERED_LINES = 20, 8
@@ -53,7 +55,8 @@ def sweep(
     """The final loss or metric against the rate, with a line for each optimizer, width or other setting.
 
     Across seeds and starts it shows the median, with a band from the best run to the worst, and stars the best median.
-    A random search is a scatter, and a grid of two long axes of numbers is a heat map.
+    A random search is a scatter, and a grid of two long axes of numbers is a heat map. After `tune` of several
+    settings, each gets a panel.
 
     Args:
         runs: The sweep.
@@ -63,6 +66,8 @@ def sweep(
         ax: The Axes to draw on. What is there stays in view and in the legend.
     """
     y, repeats, shown = y or runs.goal.monitor or "loss", settings.repeats(runs), settings.shown(runs)
+    if len(searched := [name for name in dict.fromkeys(s.name for s in runs.goal.searched) if name in shown]) > 1:
+        return against_each(runs, y, [x] if x else searched, ax)
     name, _, sign = ("", None, 1) if y == "steps" else analysis.measure(runs, y, "y")
     numeric = [name for name in shown if is_scalars(settings.values_of(runs, name))]
     numeric.sort(
@@ -93,7 +98,7 @@ def _axis_scale(runs: Sweep, name: str) -> str:
 def _in_view(runs: Sweep, costs: np.ndarray, y: str) -> np.ndarray:
     """Not the costs of runs that were pruned, or whose loss ended far worse than it began."""
     start = runs.sign * np.asarray(runs.evidence.start_loss, float)
-    is_sane = (y == "steps") | ((analysis.scores(runs, "loss") <= start + np.abs(start)) & (runs.cause != Cause.PRUNED))
+    is_sane = (y == "steps") | ((analysis.scores(runs, "loss") <= start + np.abs(start)) & ~WAS_DROPPED[runs.cause])
     return costs[np.isfinite(costs) & (is_sane if (is_sane & np.isfinite(costs)).any() else True)]
 
 
@@ -107,9 +112,10 @@ class _Points(NamedTuple):
     @classmethod
     def of(cls, view: _View, x: str) -> _Points:
         runs, found = view.runs, view.found
-        kinds = np.select([analysis.far_worse(runs), runs.cause == Cause.PRUNED], [_FAR_WORSE, _PRUNED], runs.status)
+        cases = [analysis.far_worse(runs), runs.cause == Cause.PRUNED, runs.cause == Cause.SHORT]
+        kinds = np.select(cases, [_FAR_WORSE, _PRUNED, _SHORT], runs.status)
         kind = kinds.ravel()[found.typical]
-        is_shown = np.isfinite(found.median) & (kind != _PRUNED)
+        is_shown = np.isfinite(found.median) & (kind > _PRUNED)
         return cls(view.column(x), np.where(is_shown, view.sign * found.median, np.nan), kind)
 
 
@@ -134,7 +140,7 @@ def _lines(ax: Axes, view: _View, x: str, others: list[str], repeats: list[str],
     for line, colour in enumerate(palette[at] for at in hue):
         at = np.flatnonzero((line_of == line) & ~np.isnan(points.x))
         at = at[np.argsort(points.x[at], kind="stable")]
-        joined, fills = at[points.kind[at] != _PRUNED], None
+        joined, fills = at[points.kind[at] > _PRUNED], None
         ax.plot(points.x[joined], points.y[joined], color=colour, linestyle="" if is_search else styles[line])
         if has_band:
             _band(ax, view, points, joined, colour)
