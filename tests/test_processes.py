@@ -79,6 +79,8 @@ with pytest.raises((RuntimeError, ZeroDivisionError)[rank]):
     solve()
 Group.advance = advance
 assert one_run().params == 0.75
+tuned = gdjax.tune(lambda x: 50 * x**2, 1, stop=None, max_steps=4, checkpoint=r"{tmp_path}/tuned.npz")
+assert tuned.best().setting["learning_rate"] == pytest.approx(0.01, rel=0.2)
 print(share)"""
     processes = [start_python("-c", code, rank) for rank in range(2)]
     try:

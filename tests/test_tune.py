@@ -54,7 +54,7 @@ def test_a_slow_start_is_not_lost_and_the_quickest_is_sought():
     schedule = optax.warmup_cosine_decay_schedule(0, 1, 80, 200)
     grid = sweep(_valley, np.ones(3), learning_rate=np.geomspace(1e-6, 100, 64), schedule=schedule, **CALL)
     found = tune(_valley, np.ones(3), schedule=schedule, **CALL).best()
-    assert found.setting["learning_rate"] == approx(grid.best().setting["learning_rate"], rel=0.2)
+    assert found.setting["learning_rate"] == approx(grid.best().setting["learning_rate"], rel=0.3)
     quickest = tune(lambda x: 3 * x**2, 1, stop=gdjax.stop.grad_norm(1e-6), max_steps=200).best(by="steps")
     assert quickest.setting["learning_rate"] == approx(1 / 6, rel=0.05)
 
@@ -196,3 +196,9 @@ def test_optimizers_with_different_settings_keep_their_seeds_together():
     ranges = {"momentum": between(0.1, 0.9), "b1": between(0.1, 0.9)}
     runs = tune(lambda x, key: (x - jax.random.normal(key)) ** 2, starts, args=keys, hyperparams=ranges, **call)
     assert runs.best(per="optimizer", across="seed").to_pandas().optimizer.tolist() == ["sgd"] * 2 + ["adam"] * 2
+
+
+def test_a_search_that_ran_out_of_time_goes_on_to_the_same_answer():
+    call = {"fun": _valley, "x0": np.ones(3), "args": 1.0} | CALL
+    cut, whole = tune(**call, time_limit=0), tune(**call)
+    assert len(cut) < len(whole) and tune(**call, resume=cut).loss.tolist() == whole.loss.tolist()

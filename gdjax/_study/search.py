@@ -35,24 +35,28 @@ def propose(trials: Trials, count: int, is_short: bool, is_open: np.ndarray, bol
     random, has_failed = np.random.default_rng(len(trials.scores)), trials.scores == np.inf
     if not (is_scored := np.isfinite(trials.scores)).any():
         return _furthest(trials.points, random.random((_CANDIDATES, len(is_open))), count)
-    model, known = _model(trials), trials.points[is_scored]
+    model, known, is_own = _model(trials), trials.points[is_scored], trials.is_short == is_short
     leaders = known[np.argsort(model.predict(_at(known, is_short))[0], kind="stable")[:3]]
-    candidates, lengths = _candidates(leaders, is_open, random), model.kernel.lengths
-    is_allowed = ~has_failed[KDTree(trials.points / lengths).query(candidates / lengths)[1]]
-    own, chosen = trials.is_short == is_short, np.zeros((0, len(is_open)))
-    best = np.where(own & is_scored, trials.scores, np.inf).argmin()
-    for turn in range(own.sum(), own.sum() + count):
-        if len(is_open) == 1 and turn % 2 and (own & is_scored).any():
-            # The model is smooth, and only creeps up to a kink. On a line, halving the gaps beside the best is quicker.
-            distance = KDTree(np.vstack([trials.points, chosen])).query(candidates)[0]
-            order = np.lexsort((distance, np.abs(candidates - trials.points[best])[:, 0] < distance + 1e-4))
-        else:
-            is_new = KDTree(np.vstack([trials.points[own], chosen])).query(candidates)[0] > _SPACING / len(own) ** 2
-            mean, deviation = model.predict(_at(candidates, is_short))
-            order = np.lexsort((boldness * deviation - mean, is_allowed, is_new))
-        point = candidates[order[-1:]]
+    anywhere, lengths = _candidates(leaders, is_open, random), model.kernel.lengths
+    # A setting that lasts through a short run may still fail in a full one.
+    is_sure = (is_own | has_failed) if (is_own & is_scored).any() else np.ones_like(is_own)
+    best, chosen = trials.points[np.where(is_sure & is_scored, trials.scores, np.inf).argmin()], anywhere[:0]
+    for turn in range(is_own.sum(), is_own.sum() + count):
+        tried = np.vstack([trials.points[is_sure], chosen])
+        candidates = _halfway(best[0], tried, anywhere) if len(is_open) == 1 and turn % 2 else anywhere
+        is_allowed = ~has_failed[is_sure][KDTree(trials.points[is_sure] / lengths).query(candidates / lengths)[1]]
+        is_new = KDTree(tried).query(candidates)[0] > _SPACING / len(is_own) ** 2
+        mean, deviation = model.predict(_at(candidates, is_short))
+        point = candidates[np.lexsort((boldness * deviation - mean, is_allowed, is_new))[-1:]]
         model, chosen = model.believing(_at(point, is_short)), np.vstack([chosen, point])
     return chosen
+
+
+def _halfway(best: float, tried: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """The middles of the two gaps beside the best point of a line. A smooth model only creeps up to a kink."""
+    below = tried.max(where=tried < best - 1e-4, initial=candidates.min())
+    above = tried.min(where=tried > best + 1e-4, initial=candidates.max())
+    return best + 0.499 * (np.array([[below], [above]]) - best)
 
 
 def _candidates(leaders: np.ndarray, is_open: np.ndarray, random: np.random.Generator) -> np.ndarray:
