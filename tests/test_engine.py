@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +134,7 @@ def test_a_pass_over_the_data_is_no_part_of_the_steps_cost(monkeypatch):
     for rows in (100, 100_000):
         data = gdjax.minibatches(np.ones(rows), 10, jax.random.key(0))
         minimize(batch_mean, 0, args=data, learning_rate=0.1, stop=stop.grad_norm(1), max_steps=1, record=True)
-    assert seen[0] == seen[1]
+    assert seen[0] == replace(seen[1], sync_period=seen[0].sync_period)  # The epochs differ in length.
 
 
 def test_an_option_that_xla_dropped_costs_only_speed(monkeypatch):
