@@ -46,7 +46,8 @@ def _check(fun, lanes, shared=()):
     expected = jax.jit(jax.vmap(jax.value_and_grad(lambda x: fun(x, *shared)), in_axes=-1, out_axes=-1))(lanes)
 
     def rewritten(lanes, shared):
-        return LanesLast(shared, lanes.shape[-1])(jax.value_and_grad(lambda x: fun(x, *shared)))(lanes)
+        lanes_last = LanesLast(shared, lanes.shape[-1], avoids_library=True)
+        return lanes_last(jax.value_and_grad(lambda x: fun(x, *shared)))(lanes)
 
     options = {"xla_cpu_experimental_ynn_fusion_type": ""}
     found, _ = jax.jit(as_one_kernel(rewritten), compiler_options=options)(lanes, list(shared))

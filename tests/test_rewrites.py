@@ -161,7 +161,7 @@ ACROSS_LANES = {
 def test_lanes_last(name):
     (lanes,), fun = _arrays(0, None, (4, 4, 6)), _with_gradients(ACROSS_LANES[name])
     lanes[1, 0, 4], lanes[2, 1, 5] = np.nan, np.inf
-    ours, plain = jax.jit(LanesLast([], 6)(fun)), jax.jit(jax.vmap(fun, -1, -1))
+    ours, plain = jax.jit(LanesLast([], 6, avoids_library=True)(fun)), jax.jit(jax.vmap(fun, -1, -1))
     assert "lapack" not in ours.lower(lanes).as_text()
     found = ours(lanes), plain(lanes)
     _assert_same(*(jax.tree.map(lambda x: x[..., :4], results) for results in found))
