@@ -133,7 +133,7 @@ def _ridge(w, batch, penalty):
     "change, word",
     [
         ({"learning_rate": [0.1, 0.3]}, "learning_rate"),
-        ({"learning_rate": [0.1, 0.2, 0.3]}, "axes"),
+        ({"x0": gdjax.over(np.array([0.0, 1]))}, "axes"),
         ({"hyperparams": {"b1": 0.5}}, "hyperparams"),
         ({"optimizer": optax.sgd}, "optimizer"),
         ({"x0": [0]}, "x0"),
