@@ -1,6 +1,7 @@
 """The options, the hint and the rewrites change only the time, so these tests look at the programs themselves."""
 
 import hashlib
+import re
 from unittest import mock
 
 import jax
@@ -41,8 +42,9 @@ def test_the_hint_makes_one_function_of_a_small_loop(steps_of):
     _, hinted = steps_of(rosenbrock, [0, 0])
     with engine(one_kernel=False):
         _, plain = steps_of(rosenbrock, [0, 0])
-    assert " while(" not in entry(hinted) and "xla_cpu_small_call" in entry(hinted)
-    assert " while(" in entry(plain)
+    bare_loop = re.compile(r" while\(|to_apply=%while")  # Newer XLA makes a function of the loop alone by itself.
+    assert not bare_loop.search(entry(hinted)) and "xla_cpu_small_call" in entry(hinted)
+    assert bare_loop.search(entry(plain))
 
 
 def test_xla_takes_the_options(steps_of):
