@@ -42,7 +42,7 @@ def examine(around: Landscape, rtol: Array | None, past: Past, thorough: bool) -
     loss, gain = jnp.abs(around.loss), jnp.abs(jnp.sum(grad * model.step)) / 2
     floor = jnp.square(16 * limits.eps * norm(model.root * x))  # What rounding leaves of an exact fit's loss.
     is_exact, vanishes = jnp.maximum(loss, gain) <= floor, loss <= 4 * gain + floor
-    in_valley = model.is_singular & ~vanishes
+    in_valley = model.is_singular & (loss > 4 * gain + floor / 16)  # A valley may hide a fit that is more exact still.
     is_tilted, has_slid = _valley(around, model)
     falls = (near.falls & ~(is_exact & (model.root > 0))) | (in_valley & has_slid)
     is_steep = model.is_cut_short | jnp.any((model.root == 0) & (grad != 0))
