@@ -41,12 +41,17 @@ def share_hyperparams(
     for name, value in hyperparams.items():
         before = grid.counts
         marked[name], added[name] = grid.mark(value, name), dict(grid.counts - before)
+    return shares_of(optimizers, marked), added
+
+
+def shares_of(optimizers: list[object], given: dict[str, object]) -> list[dict[str, object]]:
+    """Each of several optimizers gets the hyperparameters that it takes. A lone one gets all."""
     if len(optimizers) == 1:
-        return [marked], added
-    shares = [{name: value for name, value in marked.items() if takes(optimizer, name)} for optimizer in optimizers]
-    for name in marked.keys() - set().union(*shares):
+        return [given]
+    shares = [{name: value for name, value in given.items() if _takes(optimizer, name)} for optimizer in optimizers]
+    for name in given.keys() - set().union(*shares):
         raise TypeError(f"hyperparams: none of the optimizers takes {name!r}.")
-    return shares, added
+    return shares
 
 
 def unused_axes(share: dict[str, object], added: dict[str, dict[str, int]], grid: Grid) -> set[str]:
@@ -57,7 +62,7 @@ def unused_axes(share: dict[str, object], added: dict[str, dict[str, int]], grid
     return {axis for axis, count in left.items() if not count}
 
 
-def takes(factory: object, name: str) -> bool:
+def _takes(factory: object, name: str) -> bool:
     if not callable(factory):
         return False
     parameters = inspect.signature(factory).parameters

@@ -199,9 +199,8 @@ class Tile:
                 state = self._each(
                     partial(masking.step, repeats=not plan.on_gpu), state, state.running & (state.step < own_ends)
                 )
-            if (
-                plan.is_inlined
-            ):  # XLA would make this loop one slow function, unless it holds a sort. `now` is the less.
+            if plan.is_inlined:
+                # XLA would make this loop one slow function, unless it holds a sort. This one leaves `now` as it is.
                 now = lax.sort(jnp.stack([now, end]))[0]
             carry = now if is_lone else now + 1, state, rows
             if rows is None:

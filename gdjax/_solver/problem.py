@@ -141,8 +141,7 @@ class Problem:
 def _added(x: Array, update: Array) -> Array:
     """As in optax, an update of a wider type is added in that type, and only the sum is rounded."""
     total = x.astype(widened(update.dtype)) + update.astype(widened(update.dtype))
-    if (
-        widened(x.dtype) != x.dtype
-    ):  # XLA may skip a rounding to half precision, and evaluate a point that is never held.
+    # XLA may skip a rounding to half precision, and evaluate a point that is never held.
+    if widened(x.dtype) != x.dtype:
         total = lax.reduce_precision(total, jnp.finfo(total.dtype).nexp, jnp.finfo(x.dtype).nmant)
     return total.astype(x.dtype)

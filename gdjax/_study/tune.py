@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._api import entry
-from gdjax._build.choose_optimizer import takes
+from gdjax._build.choose_optimizer import shares_of
 from gdjax._build.options import Options
 from gdjax._build.pruning import Halving
 from gdjax._engine.machine import Machine
@@ -59,7 +59,8 @@ def tune(fun: Callable[..., object], x0: object, *, budget: int | None = None, *
     grid = Grid(is_sweep=True)
     optimizers, axis = call.optimizers(grid)
     labels, machine = cast(list[str], grid.axes[axis]) if axis else [""], Machine(call.devices, may_share=True)
-    calls = [replace(call, optimizer=rule, hyperparams=_share(call, rule, optimizers)) for rule in optimizers]
+    shares = shares_of(optimizers, dict(call.hyperparams or {}))
+    calls = [replace(call, optimizer=rule, hyperparams=share) for rule, share in zip(optimizers, shares, strict=True)]
     with autosave(call.checkpoint, machine.peers) as file:
         study = Study(call, axis, machine.peers, file)
         try:
@@ -87,14 +88,6 @@ def _check_rate(call: Options) -> None:
 
 def _has_range(tree: object) -> bool:
     return any(isinstance(leaf, Between) for leaf in jax.tree.leaves(tree))
-
-
-def _share(call: Options, optimizer: object, optimizers: list[object]) -> dict[str, object]:
-    given = call.hyperparams or {}
-    for name in given if len(optimizers) > 1 else ():
-        if not any(takes(other, name) for other in optimizers):
-            raise TypeError(f"hyperparams: none of the optimizers takes {name!r}.")
-    return {name: value for name, value in given.items() if len(optimizers) == 1 or takes(optimizer, name)}
 
 
 @dataclass(frozen=True)
